@@ -1,0 +1,1 @@
+"""Face recognition: data, trunks, training, verification and export."""

@@ -1,0 +1,5 @@
+"""Imports MXNet."""
+
+import mxnet as mx
+
+__all__ = ["mx"]
