@@ -1,0 +1,74 @@
+"""A data set: images, a class for each, and what each class was called in the source."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+LABEL_MAP_VERSION = 1
+
+
+class Images(Protocol):
+    """Where the images are. A selection is small, so it can be sent to a worker."""
+
+    def select(self, indices: np.ndarray) -> "Images": ...
+
+    def read(self, index: int) -> bytes | np.ndarray:
+        """The encoded image or its pixels. Raises `DamagedImage`."""
+
+    def name(self, index: int) -> str:
+        """How a user would find the image."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    images: Images
+    labels: np.ndarray  # The class of each image, from 0 with no gaps.
+    classes: np.ndarray  # The number or name that each class has in the source, sorted.
+    format: str
+    notes: tuple[str, ...] = ()  # Oddities that do not prevent training.
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    def save_label_map(self, path: str | os.PathLike) -> None:
+        """Write JSON whose `classes[i]` is what the source calls row i of the head."""
+        label_map = {"format_version": LABEL_MAP_VERSION, "classes": self.classes.tolist()}
+        Path(path).write_text(json.dumps(label_map) + "\n", encoding="utf-8")
+
+
+def renumber(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Close the gaps: return labels from 0, and the original label of each class."""
+    classes = np.unique(labels)
+    return np.searchsorted(classes, labels).astype(np.int32), classes
+
+
+@dataclass(frozen=True)
+class PixelArrays:
+    arrays: Sequence[np.ndarray]
+
+    def select(self, indices: np.ndarray) -> "PixelArrays":
+        return PixelArrays([self.arrays[index] for index in indices])
+
+    def read(self, index: int) -> np.ndarray:
+        return self.arrays[index]
+
+    def name(self, index: int) -> str:
+        return f"image {index}"
+
+
+def from_arrays(
+    images: Sequence[np.ndarray] | np.ndarray, labels: Sequence[int] | np.ndarray
+) -> Dataset:
+    """A data set held in memory. Images are uint8, (height, width) or (height, width, 3)."""
+    if len(images) != len(labels):
+        raise ValueError(f"got {len(images)} images but {len(labels)} labels")
+    return Dataset(PixelArrays(list(images)), *renumber(np.asarray(labels)), format="memory")

@@ -1,0 +1,48 @@
+"""Images that are files of their own."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpsoftmax.face.data.decode import DamagedImage
+
+
+@dataclass(frozen=True, eq=False)
+class Strings:
+    """Millions of paths as two arrays, which can be mapped from a file; a list cannot."""
+
+    text: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def join(cls, strings: Iterable[str]) -> "Strings":
+        text, ends = bytearray(), []
+        for string in strings:
+            text += os.fsencode(string)
+            ends.append(len(text))
+        return cls(np.frombuffer(text, np.uint8), np.array(ends, np.int64))
+
+    def __getitem__(self, index: int) -> str:
+        start = self.ends[index - 1] if index else 0
+        return os.fsdecode(self.text[start : self.ends[index]].tobytes())
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    root: str
+    paths: Strings | list[str]  # Absolute, or relative to the root.
+
+    def select(self, indices: np.ndarray) -> "ImageFiles":
+        return ImageFiles(self.root, [self.paths[index] for index in indices.tolist()])
+
+    def read(self, index: int) -> bytes:
+        try:
+            with open(self.name(index), "rb", buffering=0) as file:
+                return file.read()
+        except OSError as error:
+            raise DamagedImage(error.strerror) from None
+
+    def name(self, index: int) -> str:
+        return os.path.join(self.root, self.paths[index])
