@@ -1,0 +1,1 @@
+"""Writes a trained trunk in the formats that deployments read."""

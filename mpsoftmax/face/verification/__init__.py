@@ -1,0 +1,1 @@
+"""Scores a model on pairs of faces: same person, or not."""
