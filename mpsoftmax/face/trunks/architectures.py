@@ -19,6 +19,7 @@ from mpsoftmax.face.trunks.layers import (
     weight_shapes,
 )
 
+USUAL_IMAGE_SIZE = (112, 112)
 MIN_SIDE, MAX_SIDE = 8, 1024
 MAX_EMBEDDING_SIZE = 8192
 
@@ -29,7 +30,7 @@ class TrunkSpec:
 
     name: str
     embedding_size: int = 512
-    image_size: tuple[int, int] = (112, 112)
+    image_size: tuple[int, int] = USUAL_IMAGE_SIZE
 
     def __post_init__(self) -> None:
         if self.name not in ARCHITECTURES:

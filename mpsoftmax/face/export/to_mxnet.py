@@ -1,0 +1,27 @@
+"""Writes a trunk as an MXNet checkpoint, laid out like InsightFace's."""
+
+from pathlib import Path
+
+from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT
+from mpsoftmax.face.trunks.gluon import Trunk
+from mpsoftmax.face.trunks.model import Model
+from mpsoftmax.face.trunks.store import replacing
+from mpsoftmax.gluon.compat import mx
+
+
+def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:
+    """The graph takes raw pixels. Its input records the image size; 0 is any batch size."""
+    trunk = Trunk(model, [mx.cpu()])
+    data = mx.sym.var(MXNET_INPUT, shape=(0, 3, *model.spec.image_size))
+    symbol = mx.sym.identity(trunk(data), name=MXNET_EMBEDDING)
+    statistics = set(symbol.list_auxiliary_states())
+    arrays = {
+        f"{'aux' if name in statistics else 'arg'}:{name}": parameter.data()
+        for name, parameter in trunk.collect_params().items()
+    }
+    with replacing(symbol_file) as symbol_part, replacing(parameter_file) as parameter_part:
+        symbol_part.write_text(symbol.tojson())
+        try:
+            mx.nd.save(str(parameter_part.absolute()), arrays)
+        except mx.MXNetError as error:
+            raise OSError(f"cannot write {parameter_file}") from error

@@ -1,0 +1,104 @@
+"""Reads InsightFace's pickled `(images, same)` without calling anything that the file names.
+
+NumPy's own constructors trust their arguments, so arrays are rebuilt by stand-ins.
+"""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_TYPE_CODES = frozenset("b1 u1 u2 u4 u8 i1 i2 i4 i8 f4 f8".split())
+
+
+def read_bin(path: Path) -> tuple[list[bytes], np.ndarray]:
+    """The encoded images, two for each pair, and whether each pair is one person."""
+    with path.open("rb") as stream:
+        try:
+            images, same = _Unpickler(stream, encoding="bytes").load()
+            images = [_encoded(image) for image in images]
+            flags = [_flag(flag) for flag in (same.values if isinstance(same, _Array) else same)]
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise ValueError(f"{path} is not a whole verification .bin file: {error}") from error
+    if len(images) != 2 * len(flags):
+        raise ValueError(f"{path} has {len(images)} images for {len(flags)} pairs")
+    return images, np.array(flags, bool)
+
+
+class _Type:
+    def __init__(self, code: str | bytes, *_: object) -> None:
+        self.code = _text(code)
+        if self.code not in _TYPE_CODES:
+            raise ValueError(f"it holds an array of type {self.code!r}")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = np.dtype(self.code).newbyteorder(">" if _text(state[1]) == ">" else "<")
+
+
+class _Array:
+    """An array's elements, flattened: both (N,) and (N, 1) occur."""
+
+    values: np.ndarray
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, kind, _, data = state
+        self.values = np.frombuffer(data, kind.dtype)
+
+
+def _from_buffer(data: bytes, kind: _Type, *_: object) -> _Array:
+    array = _Array()
+    array.values = np.frombuffer(data, kind.dtype)
+    return array
+
+
+def _scalar(kind: _Type, data: bytes) -> object:
+    return np.frombuffer(data, kind.dtype).item()
+
+
+def _bytes(data: str | bytes = b"", _encoding: object = None) -> bytes:
+    """Protocols 0 to 2 spell bytes as Latin-1 text."""
+    return data.encode("latin-1") if isinstance(data, str) else memoryview(data).tobytes()
+
+
+_STAND_INS = {
+    "numpy.dtype": _Type,
+    "numpy.ndarray": _Array,
+    "numpy.core.multiarray._reconstruct": _Array,
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.numeric._frombuffer": _from_buffer,
+    "_codecs.encode": _bytes,
+    "builtins.bytearray": _bytes,
+    "__builtin__.bytearray": _bytes,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        stand_in = _STAND_INS.get(f"{module}.{name}".replace("numpy._core.", "numpy.core."))
+        if stand_in is None:
+            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")
+        return stand_in
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode("ascii") if isinstance(value, bytes) else value
+
+
+def _encoded(image: object) -> bytes:
+    if isinstance(image, _Array):
+        return image.values.tobytes()
+    if isinstance(image, bytes | bytearray):
+        return bytes(image)
+    raise ValueError(f"an image is of type {type(image).__name__}, not bytes or an array")
+
+
+def _flag(flag: object) -> bool:
+    if not isinstance(flag, int | float | np.generic):
+        raise ValueError(f"a pair's label is of type {type(flag).__name__}")
+    if flag not in (1, 0, -1):
+        raise ValueError(f"a pair's label is {flag}, not 1, 0 or -1")
+    return bool(flag == 1)

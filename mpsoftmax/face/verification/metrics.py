@@ -1,0 +1,46 @@
+"""Scores from the squared distances of pairs and from whether each pair is one person."""
+
+import numpy as np
+
+FOLDS = 10
+THRESHOLDS = np.arange(0, 4, 0.01)
+
+
+def fold_accuracies(distances: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each consecutive fold's accuracy, and the threshold that the other folds chose for it."""
+    folds = np.array_split(np.arange(len(same)), FOLDS)
+    correct = np.stack([_count_correct(distances[fold], same[fold]) for fold in folds])
+    chosen = (correct.sum(axis=0) - correct).argmax(axis=1)  # The lowest, on a tie.
+    sizes = np.array([len(fold) for fold in folds])
+    return correct[np.arange(FOLDS), chosen] / sizes, THRESHOLDS[chosen]
+
+
+def roc(distances: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The false and the true accept rates at every distinct threshold, from (0, 0) to (1, 1)."""
+    if same.all() or not same.any():
+        raise ValueError("an ROC needs both pairs of one person and pairs of two people")
+    thresholds = np.append(np.unique(distances), np.inf)
+    false_accepts = _count_below(distances[~same], thresholds)
+    true_accepts = _count_below(distances[same], thresholds)
+    return false_accepts / false_accepts[-1], true_accepts / true_accepts[-1]
+
+
+def tar_at_far(distances: np.ndarray, same: np.ndarray, far: float) -> float:
+    """The highest true accept rate whose false accept rate is at most `far`."""
+    fars, tars = roc(distances, same)
+    return float(tars[fars <= far].max())
+
+
+def balanced_accuracy(distances: np.ndarray, same: np.ndarray) -> float:
+    """The mean of the true accept and the true reject rates, at the best threshold."""
+    fars, tars = roc(distances, same)
+    return float((tars + 1 - fars).max() / 2)
+
+
+def _count_correct(distances: np.ndarray, same: np.ndarray) -> np.ndarray:
+    rejected = np.count_nonzero(~same) - _count_below(distances[~same], THRESHOLDS)
+    return _count_below(distances[same], THRESHOLDS) + rejected
+
+
+def _count_below(distances: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.sort(distances), thresholds, side="left")

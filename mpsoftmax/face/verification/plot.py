@@ -1,0 +1,31 @@
+"""Draws the ROC."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from mpsoftmax.face.verification.metrics import roc
+from mpsoftmax.face.verification.protocol import Report
+
+
+def check_drawable(same: np.ndarray, path: Path) -> None:
+    """Raises what `draw_roc` would, before the images are embedded."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"cannot draw into {path}: name a .png, .svg or .pdf file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    roc(np.zeros(len(same)), same)
+
+
+def draw_roc(report: Report, title: str, path: Path) -> None:
+    fars, tars = roc(report.distances, report.same)
+    # A logarithmic axis has no zero: start below the rate of one false accept.
+    lowest = 0.5 / np.count_nonzero(~report.same)
+    figure = Figure(figsize=(6, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.step(fars.clip(min=lowest), tars, where="post")
+    axes.set(xscale="log", xlim=(lowest, 1), xlabel="False accept rate", ylabel="True accept rate")
+    axes.set_ylim(bottom=max(tars[fars == 0].max() - 0.02, 0), top=1.002)
+    axes.set_title(f"{title}\naccuracy {report.accuracy:.4f}", parse_math=False)
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=150)
