@@ -11,7 +11,19 @@ ImageSource = bytes | str | os.PathLike | np.ndarray
 
 # Pillow knows other formats, some of which start helper programs; faces come in these.
 FORMATS = ("JPEG", "PNG", "BMP", "PPM", "WEBP", "TIFF", "GIF")
-SUFFIXES = tuple(".jpg .jpeg .jpe .jfif .png .bmp .pgm .ppm .pnm .webp .tif .tiff .gif".split())
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".pgm",
+    ".ppm",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".gif",
+)
 
 
 class DamagedImage(ValueError):
@@ -31,7 +43,7 @@ def decode_image(source: ImageSource, size: Size | None = None) -> np.ndarray:
     `source` is an encoded image (bytes or a path) or an array of pixels, grey or channels last.
     `size` is one side or (height, width); `None` keeps the image's own.
     """
-    image = _load(source)
+    image = load_image(source)
     if size is not None:
         height, width = height_and_width(size)
         if image.size != (width, height):
@@ -39,7 +51,7 @@ def decode_image(source: ImageSource, size: Size | None = None) -> np.ndarray:
     return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)
 
 
-def _load(source: ImageSource) -> Image.Image:
+def load_image(source: ImageSource) -> Image.Image:
     if isinstance(source, np.ndarray):
         return _to_rgb(Image.fromarray(source))
     try:

@@ -1,8 +1,9 @@
 """Images that are files of their own."""
 
 import os
+from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,11 +19,11 @@ class Strings:
 
     @classmethod
     def join(cls, strings: Iterable[str]) -> "Strings":
-        text, ends = bytearray(), []
+        text, ends = bytearray(), array("q")
         for string in strings:
             text += os.fsencode(string)
             ends.append(len(text))
-        return cls(np.frombuffer(text, np.uint8), np.array(ends, np.int64))
+        return cls(np.frombuffer(text, np.uint8), np.asarray(ends))
 
     def __getitem__(self, index: int) -> str:
         start = self.ends[index - 1] if index else 0
@@ -33,9 +34,10 @@ class Strings:
 class ImageFiles:
     root: str
     paths: Strings | list[str]  # Absolute, or relative to the root.
+    prefix: str = ""  # The start of the paths on the machine that listed them.
 
     def select(self, indices: np.ndarray) -> "ImageFiles":
-        return ImageFiles(self.root, [self.paths[index] for index in indices.tolist()])
+        return replace(self, paths=[self.paths[index] for index in indices.tolist()])
 
     def read(self, index: int) -> bytes:
         try:
@@ -45,4 +47,4 @@ class ImageFiles:
             raise DamagedImage(error.strerror) from None
 
     def name(self, index: int) -> str:
-        return os.path.join(self.root, self.paths[index])
+        return os.path.join(self.root, self.paths[index].removeprefix(self.prefix))

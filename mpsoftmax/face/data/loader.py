@@ -15,6 +15,7 @@ from mpsoftmax.face.data.workers import run_tasks
 
 Augment = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
+MAX_DAMAGED = 0.05
 # The damaged share is judged over at least this many images, so an unlucky start does not count.
 DAMAGE_WINDOW = 10_000
 
@@ -30,9 +31,9 @@ class Batch(NamedTuple):
 class DecodeTask:
     images: Images
     indices: np.ndarray  # Their places in the data set.
-    augment: Augment | None = None
-    seed: int = 0
-    epoch: int = 0
+    augment: Augment | None
+    seed: int
+    epoch: int
 
     def fill(self, out: np.ndarray) -> dict[int, str]:
         """Write the sound images to the first rows; return the cause for each damaged one."""
@@ -73,7 +74,7 @@ class Loader:
         augment: Augment | None = None,
         workers: int = 0,
         prefetch: int = 2,
-        max_damaged: float = 0.05,
+        max_damaged: float = MAX_DAMAGED,
     ) -> None:
         _require_at_least(1, batch_size=batch_size, world_size=world_size, prefetch=prefetch)
         _require_at_least(0, seed=seed, rank=rank, workers=workers)
@@ -96,7 +97,8 @@ class Loader:
     def batches(self, start: int, stop: int) -> Generator[Batch, None, None]:
         """Yield steps `start` to `stop - 1`, counted across epochs. Closing it ends the workers."""
         _require_at_least(0, start=start)
-        results = run_tasks(self._tasks(start, stop), self._shape, self._workers, self._prefetch)
+        tasks = self._tasks(start, stop)
+        results = run_tasks(DecodeTask.fill, tasks, self._workers, self._prefetch, self._shape)
         epoch, read, skipped = -1, 0, 0
         with closing(results):
             for task, buffer, damage in results:
@@ -134,11 +136,15 @@ class Loader:
                 self.damaged[name] = cause
                 logger.warning("skipping %s: %s", name, cause)
         judged = max(read, min(DAMAGE_WINDOW, len(self.dataset) / self._world_size))
-        if skipped > math.ceil(self._max_damaged * judged):
+        if too_damaged(skipped, judged, self._max_damaged):
             raise ValueError(
                 f"{skipped} of the {read} images read in this epoch are damaged, more than the "
                 f"{100 * self._max_damaged:g}% allowed; the last is {name}: {cause}"
             )
+
+
+def too_damaged(damaged: int, images: float, share: float = MAX_DAMAGED) -> bool:
+    return damaged > math.ceil(share * images)  # Rounded up, so one image never stops a small set.
 
 
 def _require_at_least(least: int, **values: int) -> None:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing, suppress
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
-from typing import IO, Any, NamedTuple, Protocol, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,13 +30,8 @@ _PROGRAM = (
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
-
-class Task(Protocol):
-    def fill(self, out: np.ndarray) -> dict[int, str]:
-        """Write a batch into `out`; return what was wrong with each image left out."""
-
-
-AnyTask = TypeVar("AnyTask", bound=Task)
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 
 class _Failure(NamedTuple):
@@ -44,21 +39,29 @@ class _Failure(NamedTuple):
 
 
 def run_tasks(
-    tasks: Iterable[AnyTask], shape: tuple[int, ...], workers: int, prefetch: int
-) -> Generator[tuple[AnyTask, np.ndarray, dict[int, str]], None, None]:
-    """Yield (task, buffer, damage) in order. A buffer is valid until the next item is taken."""
+    work: Callable[[Task, np.ndarray], Result],
+    tasks: Iterable[Task],
+    workers: int,
+    prefetch: int = 2,
+    shape: tuple[int, ...] = (1,),
+) -> Generator[tuple[Task, np.ndarray, Result], None, None]:
+    """Yield (task, buffer, `work(task, buffer)`) in order, with `prefetch` ahead for each worker.
+
+    The buffer, uint8 of `shape`, carries pixels back with no pickling. It is valid until the next
+    item is taken.
+    """
     if workers == 0:
         buffer = np.empty(shape, np.uint8)
-        yield from ((task, buffer, task.fill(buffer)) for task in tasks)
+        yield from ((task, buffer, work(task, buffer)) for task in tasks)
         return
     with ExitStack() as stack:
         pool = [stack.enter_context(closing(_Worker((prefetch, *shape)))) for _ in range(workers)]
         places = cycle([(worker, slot) for slot in range(prefetch) for worker in pool])
         waiting = zip(tasks, places, strict=False)
-        running: deque[tuple[AnyTask, _Worker, int]] = deque()
+        running: deque[tuple[Task, _Worker, int]] = deque()
         while True:
             for task, (worker, slot) in islice(waiting, workers * prefetch - len(running)):
-                worker.talk(worker.connection.send, (task, worker.buffers.shape, slot))
+                worker.talk(worker.connection.send, (work, task, worker.buffers.shape, slot))
                 running.append((task, worker, slot))
             if not running:
                 return
@@ -127,8 +130,8 @@ def serve(socket_descriptor: int, memory_descriptor: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         try:
-            task, shape, slot = pickle.loads(inbox.get())
-            result = task.fill(memory.reshape(shape)[slot])
+            work, task, shape, slot = pickle.loads(inbox.get())
+            result: object = work(task, memory.reshape(shape)[slot])
         except Exception:
             result = _Failure(traceback.format_exc())
         with suppress(ConnectionError):

@@ -1,0 +1,64 @@
+"""Read the rows of a list, as a script, Notepad or a spreadsheet saved it."""
+
+import csv
+from collections.abc import Iterator
+from decimal import Decimal, InvalidOperation
+from itertools import chain, islice
+from pathlib import Path
+
+import charset_normalizer
+
+_SAMPLE_LINES = 50
+_LARGEST_NUMBER = 2**63 - 1
+
+
+def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield (line number, fields), without blank rows, comments and empty cells at either end."""
+    with open(path, encoding=_encoding(path), newline="") as file:
+        sample = [line.lstrip("\ufeff") for line in islice(file, _SAMPLE_LINES)]
+        lines = chain(sample, file)
+        # A path may hold commas or spaces, so the rarer separators get the first try.
+        filled = [line for line in sample if line.strip() and not line.startswith("#")]
+        common = (mark for mark in "\t;," if 2 * sum(mark in x for x in filled) >= len(filled))
+        rows = csv.reader(lines, delimiter=next(common, " "), skipinitialspace=True)
+        try:
+            for row in rows:
+                fields = [field.strip() for field in row]
+                while fields and not fields[-1]:
+                    fields.pop()
+                while fields and not fields[0]:
+                    del fields[0]
+                if fields and not fields[0].startswith("#"):
+                    yield rows.line_num, fields
+        except csv.Error as error:
+            raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
+
+
+def _encoding(path: Path) -> str:
+    with open(path, "rb") as file:
+        if file.read(4) == b"PK\x03\x04":
+            raise ValueError(f"{path} is an archive or a workbook: unzip it, or save it as CSV")
+    match = charset_normalizer.from_path(
+        path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
+    ).best()
+    if match is None:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
+    return match.encoding
+
+
+def whole_number(text: str) -> int:
+    """Parse 7, 7.000000 or 7,0. Refuse whatever a spreadsheet may have changed."""
+    digits = text.removesuffix(".000000")
+    if digits.isdecimal() and len(digits) < 19:
+        return int(digits)
+    if "," in text and len(text.rpartition(",")[2]) == 3:
+        raise ValueError(f"{text!r} is ambiguous: write it with digits only")
+    try:
+        number = Decimal(text.replace(",", "."))
+    except InvalidOperation:
+        number = Decimal("NaN")
+    if not (number.is_finite() and 0 <= number <= _LARGEST_NUMBER and number % 1 == 0):
+        raise ValueError(f"{text!r} is not a whole number from 0 to 2^63 - 1")
+    if int(number.as_tuple().exponent) > 0:
+        raise ValueError(f"{text!r} may have lost its last digits: write it in full")
+    return int(number)
