@@ -16,11 +16,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield (line number, fields), without blank rows, comments and empty cells at either end."""
     with open(path, encoding=_encoding(path), newline="") as file:
         sample = [line.lstrip("\ufeff") for line in islice(file, _SAMPLE_LINES)]
-        lines = chain(sample, file)
-        # A path may hold commas or spaces, so the rarer separators get the first try.
-        filled = [line for line in sample if line.strip() and not line.startswith("#")]
-        common = (mark for mark in "\t;," if 2 * sum(mark in x for x in filled) >= len(filled))
-        rows = csv.reader(lines, delimiter=next(common, " "), skipinitialspace=True)
+        rows = csv.reader(chain(sample, file), delimiter=_separator(sample), skipinitialspace=True)
         try:
             for row in rows:
                 fields = [field.strip() for field in row]
@@ -32,6 +28,14 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
                     yield rows.line_num, fields
         except csv.Error as error:
             raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
+
+
+def _separator(sample: list[str]) -> str:
+    """A path may hold commas or spaces, so the rarer separators get the first try."""
+    marks = "\t;, "
+    found = [set(line.strip()) & set(marks) for line in sample if not line.startswith("#")]
+    found = list(filter(None, found))
+    return next((x for x in marks if 2 * sum(x in line for line in found) >= len(found)), " ")
 
 
 def _encoding(path: Path) -> str:

@@ -93,7 +93,7 @@ class _Worker:
             return verb(*message)
         except (EOFError, ConnectionError):
             status = self.process.wait()
-            raise RuntimeError(f"a data worker died with status {status}") from None
+            raise ChildProcessError(f"a data worker died with status {status}") from None
 
     def close(self) -> None:
         self.process.kill()
