@@ -1,0 +1,75 @@
+"""The config keys that every training job has."""
+
+import math
+from dataclasses import dataclass
+
+from mpsoftmax.run.settings import setting
+
+MAX_DEVICES = 256
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    output: str | None = setting(None, "the run's folder (default: a new one under runs/)")
+    seed: int = setting(0, "for the weights, the order and the sampling", least=0, most=2**31 - 1)
+
+    framework: str = setting(
+        "auto", "auto is the one that can use the GPUs", choices=("auto", "gluon", "torch")
+    )
+    gpus: int | None = setting(
+        None, "devices on this machine (default: every GPU)", least=1, most=MAX_DEVICES
+    )
+    cpu: bool = setting(False, "use that many CPU devices instead of GPUs")
+    precision: str = setting(
+        "float32",
+        "of the trunk; mixed is the best 16-bit type that the GPUs have",
+        choices=("float32", "mixed", "bfloat16", "float16"),
+    )
+    compile: bool = setting(False, "run the trunk through torch.compile (PyTorch only)")
+
+    engine: str = setting("auto", "what runs the head", choices=("auto", "native", "triton"))
+    compute_dtype: str | None = setting(
+        None,
+        "type of the head's products (default: the trunk's)",
+        choices=("float32", "bfloat16", "float16"),
+    )
+    sample_rate: float = setting(1.0, "share of the classes used in a step", above=0, most=1)
+
+    batch_size: int = setting(512, "samples in a pass, over all devices", least=1, most=2**20)
+    accumulate: int = setting(1, "passes whose gradients make one step", least=1, most=1024)
+    epochs: float | None = setting(None, "length of the run in epochs", above=0, replaces="steps")
+    steps: int | None = setting(None, "length of the run in steps", least=1, replaces="epochs")
+
+    lr: float = setting(0.1, "peak learning rate", least=0)
+    momentum: float = setting(0.9, "of SGD", least=0, most=1)
+    weight_decay: float = setting(5e-4, "on every trained weight", least=0)
+    clip_norm: float | None = setting(None, "bound on the norm of the mean gradient", above=0)
+    schedule: str = setting(
+        "cosine", "decay after the warm-up", choices=("cosine", "polynomial", "step")
+    )
+    warmup: float = setting(0.0, "share of the run in which the rate rises", least=0, most=1)
+    power: float = setting(1.0, "exponent of polynomial decay", least=0)
+    milestones: tuple[float, ...] = setting(
+        (), "shares of the run at which step decay divides the rate by 10", least=0, most=1
+    )
+
+    log_every: int = setting(20, "steps between lines of metrics", least=1)
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give the length of the run as either steps or epochs")
+
+    def total_steps(self, batches_per_epoch: int) -> int:
+        return self.steps or math.ceil((self.epochs or 0) * batches_per_epoch / self.accumulate)
+
+    def learning_rate(self, step: int, total: int) -> float:
+        """The rate of step `step`, counted from 0. It depends on nothing that happened before."""
+        rising = round(self.warmup * total)
+        if step < rising:
+            return self.lr * (step + 1) / rising
+        if self.schedule == "step":
+            return self.lr / 10 ** sum(step >= round(share * total) for share in self.milestones)
+        done = (step - rising) / (total - rising)
+        if self.schedule == "cosine":
+            return self.lr * (1 + math.cos(math.pi * done)) / 2
+        return self.lr * (1 - done) ** self.power
