@@ -1,0 +1,1 @@
+"""The face training job, in Gluon and in PyTorch."""

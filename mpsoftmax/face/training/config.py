@@ -1,0 +1,77 @@
+"""The face job's config keys."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mpsoftmax
+from mpsoftmax.face.trunks.architectures import ARCHITECTURES, TrunkSpec
+from mpsoftmax.run.config import RunConfig
+from mpsoftmax.run.settings import setting
+
+# Each loss's margin class, and what the numbers in `margin` are to it.
+_MARGINS = {
+    "arcface": ("ArcFace", ("margin",)),
+    "cosface": ("CosFace", ("margin",)),
+    "combined": ("CombinedMargin", ("m1", "m2", "m3")),
+    "adaface": ("AdaFace", ("margin", "h")),
+}
+
+
+@dataclass(frozen=True)
+class FaceConfig(RunConfig):
+    data: str | None = setting(
+        None, "a .rec, a .lst or a folder per person (default: the ORL faces)"
+    )
+    images: str | None = setting(None, "a .lst's images, if not beside the list")
+    augment: str = setting(
+        "flip", "jitter also moves, turns and brightens", choices=("off", "flip", "jitter")
+    )
+    workers: int | None = setting(
+        None, "loading processes per training process (default: by the cores)", least=0, most=256
+    )
+    max_damaged: float = setting(0.05, "share of unreadable images allowed", least=0, most=1)
+
+    trunk: str = setting("iresnet50", "the network", choices=tuple(ARCHITECTURES))
+    embedding_size: int = setting(512, "width of the embedding")
+    image_size: tuple[int, ...] = setting((112, 112), "height and width of the input")
+    init: str | None = setting(None, "fine-tune this run, model folder or model.pt")
+
+    loss: str = setting("arcface", "the margin, or none", choices=(*_MARGINS, "softmax"))
+    margin: tuple[float, ...] = setting(
+        (), "m (default: the loss's own); m1 m2 m3 for combined; m and h for adaface"
+    )
+    scale: float = setting(64.0, "factor on the cosines", above=0)
+
+    pairs: tuple[str, ...] = setting((), "pair lists or .bin files to verify on")
+    pair_images: str | None = setting(None, "the pair lists' images, if not beside the lists")
+    verify_every: int = setting(2000, "steps between verifying and saving", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.trunk_spec()
+        self.make_margin()
+
+    def trunk_spec(self) -> TrunkSpec:
+        sides: Any = self.image_size * 2 if len(self.image_size) == 1 else self.image_size
+        return TrunkSpec(self.trunk, self.embedding_size, sides)
+
+    def make_margin(self) -> Any:
+        if self.loss == "softmax":
+            return None
+        name, meanings = _MARGINS[self.loss]
+        fewest = len(meanings) if self.loss == "combined" else 0
+        if not fewest <= len(self.margin) <= len(meanings):
+            raise ValueError(
+                f"margin is {list(self.margin)}, but {self.loss} takes [{', '.join(meanings)}]"
+            )
+        return getattr(mpsoftmax, name)(**dict(zip(meanings, self.margin)), scale=self.scale)
+
+    def head_options(self) -> dict[str, Any]:
+        """The arguments that both frameworks' heads share."""
+        return {
+            "margin": self.make_margin(),
+            "sample_rate": self.sample_rate,
+            "engine": self.engine,
+            "compute_dtype": self.compute_dtype,
+            "seed": self.seed,
+        }

@@ -1,0 +1,117 @@
+"""What a run trains on and what it is scored on."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from mpsoftmax.face import orl
+from mpsoftmax.face.data import Batch, Dataset, Loader, decode_image, from_arrays, open_dataset
+from mpsoftmax.face.training.augment import AUGMENTS
+from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.face.trunks.model import Embed
+from mpsoftmax.face.verification.pairs import Pairs, read_pairs
+from mpsoftmax.face.verification.protocol import all_pairs_accuracy, verify
+from mpsoftmax.run.devices import Devices
+
+Scorer = Callable[[Embed], float]
+
+MAX_DEFAULT_WORKERS = 8
+
+
+def open_training_set(config: FaceConfig) -> Dataset:
+    if config.data is not None:
+        return open_dataset(config.data, config.images)
+    images, labels = orl.load(orl.TRAIN_PEOPLE)
+    size = config.trunk_spec().image_size
+    return from_arrays([decode_image(image, size) for image in images], labels)
+
+
+def open_scorers(config: FaceConfig) -> dict[str, Scorer]:
+    """A function for each verification set, by name. The first one picks the best model."""
+    size = config.trunk_spec().image_size
+    scorers: dict[str, Scorer] = {}
+    if config.data is None and not config.pairs:
+        images, labels = orl.load(orl.TEST_PEOPLE)
+        scorers["orl"] = partial(
+            all_pairs_accuracy, images=list(images), labels=labels, image_size=size
+        )
+    for name in config.pairs:
+        file = _find_pairs(name, config.data)
+        pairs = read_pairs(file, config.pair_images and Path(config.pair_images).expanduser())
+        scorers[name if file.stem in scorers else file.stem] = partial(_accuracy, pairs, size)
+    return scorers
+
+
+def _accuracy(pairs: Pairs, size: tuple[int, int], embed: Embed) -> float:
+    return verify(embed, pairs, size).accuracy
+
+
+def _find_pairs(name: str, data: str | None) -> Path:
+    """InsightFace's data sets keep their verification files beside train.rec."""
+    file = Path(name).expanduser()
+    if file.exists() or file.is_absolute() or data is None:
+        return file
+    source = Path(data).expanduser()
+    folder = source if source.is_dir() else source.parent
+    if not (folder / file).exists():
+        raise ValueError(
+            f"the pairs file {name} is neither here nor in {folder}; "
+            "name others with --pairs, or pass --pairs alone to train without verifying"
+        )
+    return folder / file
+
+
+class Feed:
+    """This process's batches, which all have the same number of rows.
+
+    One shape spares the devices new tuning and compiling, and gives BatchNorm rows on each of
+    them. So an epoch's odd images wait for the next shuffle, and a batch that is still short
+    (damaged images, a tiny data set) is filled with repeats.
+    """
+
+    def __init__(self, dataset: Dataset, config: FaceConfig, devices: Devices) -> None:
+        if config.batch_size < 2 * devices.total:
+            raise ValueError(
+                f"batch_size is {config.batch_size}, but BatchNorm needs 2 images on each of the "
+                f"{devices.total} devices"
+            )
+        self._rows = config.batch_size // devices.world_size
+        self._accumulate = config.accumulate
+        self.batch_size = self._rows * devices.world_size
+        spare_cores = min(devices.cores - 1, MAX_DEFAULT_WORKERS) if devices.on_gpu else 0
+        self.loader = Loader(
+            dataset,
+            self._rows,
+            config.trunk_spec().image_size,
+            seed=config.seed,
+            rank=devices.rank,
+            world_size=devices.world_size,
+            drop_last=len(dataset) >= self.batch_size,
+            augment=AUGMENTS[config.augment],
+            workers=spare_cores if config.workers is None else config.workers,
+            max_damaged=config.max_damaged,
+        )
+
+    def steps(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
+        """The batches of each step from `start` to `stop - 1`."""
+        step: list[Batch] = []
+        sound = None
+        batches = self.loader.batches(start * self._accumulate, stop * self._accumulate)
+        with closing(batches):
+            for batch in batches:
+                sound = batch if len(batch.labels) else sound
+                if sound is None:
+                    raise ValueError("every image of the first batch is damaged")
+                step.append(self._filled(sound))
+                if len(step) == self._accumulate:
+                    yield step
+                    step = []
+
+    def _filled(self, batch: Batch) -> Batch:
+        if len(batch.labels) == self._rows:
+            return batch
+        rows = np.arange(self._rows) % len(batch.labels)
+        return Batch(batch.images[rows], batch.labels[rows])
