@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -58,7 +59,8 @@ def load_image(source: ImageSource) -> Image.Image:
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=FORMATS) as image:
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+            with suppress(SyntaxError):  # Broken EXIF leaves the pixels sound.
+                ImageOps.exif_transpose(image, in_place=True)
             return _to_rgb(image)
     except Image.UnidentifiedImageError:
         raise DamagedImage("not an image in a known format") from None

@@ -45,6 +45,8 @@ class ImageFiles:
                 return file.read()
         except OSError as error:
             raise DamagedImage(error.strerror) from None
+        except ValueError:
+            raise DamagedImage("not a possible file name") from None
 
     def name(self, index: int) -> str:
         return os.path.join(self.root, self.paths[index].removeprefix(self.prefix))

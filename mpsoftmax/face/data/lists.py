@@ -4,7 +4,8 @@ import os
 import re
 from array import array
 from collections.abc import Iterator
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -27,15 +28,27 @@ _PROBES = 32
 def scan_list(path: Path, watch: Watch) -> Scan:
     watch.add(path)
     rows = read_rows(path)
-    for _, (line, fields) in zip(range(_MOST_HEADINGS + 1), rows, strict=False):
+    totals: list[tuple[int, list[str]]] = []
+    notes: list[str] = []
+    for line, fields in islice(rows, _MOST_HEADINGS + 1):
+        numbers = [bool(_is_number(field)) for field in fields]
         data = chain([(line, fields)], rows)
-        if any(field.lower().endswith(SUFFIXES) for field in fields):
-            return _scan_images(path, data)
-        if len(fields) == 2 and fields[1].isdecimal():
-            return _scan_people(path, data)
-        if len(fields) > 2 and fields[0].isdecimal():
-            return _scan_images(path, data)
+        if numbers == [True]:
+            totals.append((line, fields))
+            continue
+        if any(x.lower().endswith(SUFFIXES) for x in fields) or (numbers[0] and len(fields) > 2):
+            scan = _scan_images(path, data)
+        elif numbers == [False, True]:
+            scan = _scan_people(path, chain(totals, data))
+        else:
+            notes.append(f"line {line} was skipped as a heading: {_quote(fields)}")
+            continue
+        return replace(scan, notes=notes + scan.notes)
     raise ValueError(f"{path} is not a list of images: no image is named in its first lines")
+
+
+def _quote(fields: list[str]) -> str:
+    return repr(", ".join(fields)[:200])
 
 
 def _scan_images(path: Path, rows: Rows) -> Scan:
@@ -73,34 +86,39 @@ def _parse_image_row(fields: list[str]) -> tuple[str, int, bool]:
     elif len(fields) >= 3 and words == [1]:
         name, label, aligned = fields[1], fields[2], whole_number(fields[0]) != 0
     else:
-        found = ", ".join(fields)[:200]
-        raise ValueError(f"expected index, label, path or aligned, path, label; got {found!r}")
+        raise ValueError(f"expected index, label, path or aligned, path, label: {_quote(fields)}")
     if "\n" in name or "\r" in name or "\0" in name:
-        raise ValueError(f"{name[:200]!r} is not a path; is a quotation mark left open?")
+        raise ValueError(f"{_quote([name])} is not a path; is a quotation mark left open?")
     return name.replace("\\", "/"), whole_number(label), aligned
 
 
 def _scan_people(path: Path, rows: Rows) -> Scan:
     counts: dict[str, int] = {}
-    for line, (name, *rest) in rows:
-        if not rest and name.isdecimal():
-            continue  # The size of the next fold.
-        count = int(rest[0]) if len(rest) == 1 and rest[0].isdecimal() else 0
-        if not 1 <= count <= _MOST_IMAGES_OF_A_PERSON:
-            raise ValueError(
-                f"{path}, line {line}: expected a name and 1 to {_MOST_IMAGES_OF_A_PERSON} "
-                f"images; got {', '.join([name, *rest])[:200]!r}"
-            )
-        if name in counts:
-            raise ValueError(f"{path}, line {line}: {name} is listed twice")
-        counts[name] = count
+    promised = None
+    for line, fields in rows:
+        try:
+            if len(fields) == 1 and _is_number(fields[0]):  # How many people follow.
+                promised = len(counts) + whole_number(fields[0])
+                continue
+            count = whole_number(fields[1]) if len(fields) == 2 else 0
+            if not 1 <= count <= _MOST_IMAGES_OF_A_PERSON:
+                raise ValueError(
+                    f"expected a name and 1 to {_MOST_IMAGES_OF_A_PERSON} images: {_quote(fields)}"
+                )
+            if fields[0] in counts:
+                raise ValueError(f"{fields[0]} is listed twice")
+        except ValueError as error:
+            raise ValueError(f"{path}, line {line}: {error}") from None
+        counts[fields[0]] = count
+    agrees = promised in (None, len(counts))
+    notes = [] if agrees else [f"the list announces {promised} people but names {len(counts)}"]
     names = Strings.join(
         f"{name}/{name}_{number:04}.jpg"
         for name, count in counts.items()
         for number in range(1, count + 1)
     )
     labels = np.repeat(list(counts), list(counts.values()))
-    return Scan("people", *renumber(labels), names.ends, names.text)
+    return Scan("people", *renumber(labels), names.ends, names.text, notes)
 
 
 def locate_images(path: Path, paths: Strings, folder: Path | None) -> ImageFiles:

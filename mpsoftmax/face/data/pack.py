@@ -6,6 +6,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -79,13 +80,10 @@ def _encode(size: int, source: bytes | np.ndarray) -> bytes:
     pixels = decode_image(source, size)
     if isinstance(source, bytes):
         image = Image.open(io.BytesIO(source))
-        if (
-            image.format in ("JPEG", "PNG")
-            and image.mode == "RGB"
-            and image.size == (size, size)
-            and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        ):
-            return source
+        if image.format in ("JPEG", "PNG") and (image.mode, image.size) == ("RGB", (size, size)):
+            with suppress(SyntaxError):  # Broken EXIF is dropped by encoding again.
+                if image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+                    return source
     encoded = io.BytesIO()
     Image.fromarray(pixels).save(encoded, "JPEG", quality=95, subsampling=0)
     return encoded.getvalue()

@@ -1,6 +1,7 @@
 """Read the rows of a list, as a script, Notepad or a spreadsheet saved it."""
 
 import csv
+import re
 from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from itertools import chain, islice
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import charset_normalizer
 
+_is_comment = re.compile(r"#(?!N/A|[A-Z/0]+[!?])").match  # Not a spreadsheet's #DIV/0!
 _SAMPLE_LINES = 50
 _LARGEST_NUMBER = 2**63 - 1
 
@@ -24,7 +26,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
                     fields.pop()
                 while fields and not fields[0]:
                     del fields[0]
-                if fields and not fields[0].startswith("#"):
+                if fields and not _is_comment(fields[0]):
                     yield rows.line_num, fields
         except csv.Error as error:
             raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
@@ -33,7 +35,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 def _separator(sample: list[str]) -> str:
     """A path may hold commas or spaces, so the rarer separators get the first try."""
     marks = "\t;, "
-    found = [set(line.strip()) & set(marks) for line in sample if not line.startswith("#")]
+    found = [set(line.strip()) & set(marks) for line in sample if not _is_comment(line)]
     found = list(filter(None, found))
     return next((x for x in marks if 2 * sum(x in line for line in found) >= len(found)), " ")
 

@@ -70,3 +70,11 @@ def test_size_is_height_then_width():
 def test_damage_is_one_kind_of_error(source):
     with pytest.raises(DamagedImage):
         decode_image(source, 8)
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0nonsense", b"Exif\0\0II*\0\x08\0\0\0\xff\xff"])
+def test_broken_metadata_does_not_cost_the_image(kind, exif):
+    plain = decode_image(encode(RGB, kind))
+    np.testing.assert_array_equal(decode_image(encode(RGB, kind, exif=exif)), plain)

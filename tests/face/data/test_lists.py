@@ -82,6 +82,7 @@ def test_unaligned_and_repeated_images_are_noted(people):
         ("9\t1e999999999\tAnn/0.png", "'1e999999999' is not a whole number"),
         ("9\t1,000\tAnn/0.png", "'1,000' is ambiguous"),
         ("9\t1.23457E+11\tAnn/0.png", r"'1.23457E\+11' may have lost"),
+        ("#REF!\tAnn/0.png\t1", "expected index, label, path"),
         ("9\t\tAnn/0.png", "expected index, label, path"),
         ("9\tAnn\tAnn/0.png", "expected index, label, path"),
         ("Ann/0.png\t1", "expected index, label, path"),
@@ -114,6 +115,12 @@ def test_lfw_people_list(tmp_path):
     dataset = open_dataset(path)
     assert dataset.classes[dataset.labels].tolist() == ["Zoe", "Zoe", "Al"]
     assert dataset.images.name(1) == str(images / "Zoe/Zoe_0002.jpg")
+    assert dataset.notes == ()
+    path.write_text("2\nZoe\tn/a\nAl\t1.0\n")
+    assert open_dataset(path).notes == (
+        "line 2 was skipped as a heading: 'Zoe, n/a'",
+        "the list announces 2 people but names 1",
+    )
     for line, message in [("Al\t1", "Al is listed twice"), ("Bo\t99999999999", "expected a name")]:
         path.write_text(f"2\nAl\t1\n{line}\n")
         with pytest.raises(ValueError, match=f"line 3: {message}"):
