@@ -11,7 +11,7 @@ from mpsoftmax.gluon.compat import mx
 
 def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:
     """The graph takes raw pixels. Its input records the image size; 0 is any batch size."""
-    trunk = Trunk(model, [mx.cpu()])
+    trunk = Trunk(model, [mx.cpu()], for_export=True)
     data = mx.sym.var(MXNET_INPUT, shape=(0, 3, *model.spec.image_size))
     symbol = mx.sym.identity(trunk(data), name=MXNET_EMBEDDING)
     statistics = set(symbol.list_auxiliary_states())

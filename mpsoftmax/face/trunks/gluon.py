@@ -14,26 +14,40 @@ nn = mx.gluon.nn
 _STORED_NAMES = {"gamma": "weight", "beta": "bias", "alpha": "weight"}
 
 
+class _TrainablePReLU(mx.gluon.nn.PReLU):
+    """In a hybridized block, MXNet's own operator gives the slopes a wrong gradient.
+
+    It overwrites the upstream gradient before it has summed theirs, which scales that by the slope.
+    """
+
+    def hybrid_forward(self, ops: Any, x: Any, alpha: Any) -> Any:
+        return ops.relu(x) + ops.broadcast_mul(ops.minimum(x, 0), alpha.reshape((1, -1, 1, 1)))
+
+
 class _Chain(mx.gluon.HybridBlock):
-    def __init__(self, chain: layers.Chain, prefix: str) -> None:
+    def __init__(self, chain: layers.Chain, prefix: str, prelu: type) -> None:
         super().__init__(prefix=prefix)
         self.body = nn.HybridSequential(prefix=prefix)
-        self.body.add(*[_build(layer, f"{prefix}{name}.") for name, layer in chain.layers.items()])
-        self.shortcut = chain.shortcut and _Chain(chain.shortcut, f"{prefix}{layers.SHORTCUT}.")
+        for name, layer in chain.layers.items():
+            self.body.add(_build(layer, f"{prefix}{name}.", prelu))
+        self.residual = chain.shortcut is not None
+        if chain.shortcut is not None:
+            self.shortcut = _Chain(chain.shortcut, f"{prefix}{layers.SHORTCUT}.", prelu)
 
     def hybrid_forward(self, ops: Any, x: Any) -> Any:
         y = self.body(x) if len(self.body) else x
-        return y if self.shortcut is None else y + self.shortcut(x)
+        return y + self.shortcut(x) if self.residual else y
 
 
 class Trunk(_Chain):
     """Maps (N, 3, height, width) RGB pixels, 0 to 255 in the weights' type, to embeddings.
 
-    It comes initialised, with a copy of the model's weights on every context.
+    It comes initialised, with a copy of the model's weights on every context. `for_export` builds
+    it from the operators that converters know, and such a trunk must not be trained.
     """
 
-    def __init__(self, model: Model, ctx: Sequence[Any]) -> None:
-        super().__init__(model.spec.layers(), prefix="")
+    def __init__(self, model: Model, ctx: Sequence[Any], for_export: bool = False) -> None:
+        super().__init__(model.spec.layers(), "", nn.PReLU if for_export else _TrainablePReLU)
         self.spec = model.spec
         for name, parameter in self._stored_parameters().items():
             weight = model.weights[name]
@@ -70,7 +84,7 @@ class Trunk(_Chain):
         return parameters
 
 
-def _build(layer: layers.Layer, prefix: str) -> Any:
+def _build(layer: layers.Layer, prefix: str, prelu: type) -> Any:
     match layer:
         case layers.Conv(_, outputs, kernel, _, stride, padding, groups):
             return nn.Conv2D(
@@ -84,7 +98,7 @@ def _build(layer: layers.Layer, prefix: str) -> Any:
                 norm.gamma.grad_req = "null"
             return norm
         case layers.PReLU():
-            return nn.PReLU(in_channels=layer.channels, prefix=prefix)
+            return prelu(in_channels=layer.channels, prefix=prefix)
         case layers.ReLU():
             return nn.Activation("relu", prefix=prefix)
         case layers.MaxPool():
@@ -92,4 +106,4 @@ def _build(layer: layers.Layer, prefix: str) -> Any:
         case layers.Flatten():
             return nn.Flatten(prefix=prefix)
         case layers.Chain():
-            return _Chain(layer, prefix)
+            return _Chain(layer, prefix, prelu)

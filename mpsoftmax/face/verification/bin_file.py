@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-_TYPE_CODES = frozenset("b1 u1 u2 u4 u8 i1 i2 i4 i8 f4 f8".split())
+_TYPE_CODES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8")
 
 
-def read_bin(path: Path) -> tuple[list[bytes], np.ndarray]:
+def read_bin(path: Path) -> tuple[list[bytes], list[bool]]:
     """The encoded images, two for each pair, and whether each pair is one person."""
     with path.open("rb") as stream:
         try:
@@ -23,7 +23,7 @@ def read_bin(path: Path) -> tuple[list[bytes], np.ndarray]:
             raise ValueError(f"{path} is not a whole verification .bin file: {error}") from error
     if len(images) != 2 * len(flags):
         raise ValueError(f"{path} has {len(images)} images for {len(flags)} pairs")
-    return images, np.array(flags, bool)
+    return images, flags
 
 
 class _Type:

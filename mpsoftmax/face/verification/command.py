@@ -8,7 +8,7 @@ from typing import Any
 
 from mpsoftmax.face.verification.models import open_model
 from mpsoftmax.face.verification.pairs import read_pairs
-from mpsoftmax.face.verification.protocol import BATCH_SIZE, FARS, verify
+from mpsoftmax.face.verification.protocol import FARS, verify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"false accept rates at which to give the TAR (default: {' '.join(map(str, FARS))})",
     )
     add("--roc", type=Path, metavar="FILE", help="draw the ROC into a .png, .svg or .pdf file")
-    add("--batch-size", type=int, default=BATCH_SIZE, metavar="N", help="default: %(default)s")
+    add("--batch-size", type=int, default=16, metavar="N", help="default: %(default)s")
     add("--json", action="store_true", help="print the scores as one JSON object")
 
 

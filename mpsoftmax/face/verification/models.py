@@ -53,7 +53,7 @@ def _build(model: Model) -> Embed:
     from mpsoftmax.gluon.compat import mx
 
     trunk = gluon.Trunk(model, [mx.gpu() if mx.context.num_gpus() else mx.cpu()])
-    trunk.hybridize()
+    trunk.hybridize(static_alloc=True)
     return trunk.embed
 
 

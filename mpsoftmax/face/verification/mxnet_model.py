@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,17 @@ from mpsoftmax.face.trunks.architectures import USUAL_IMAGE_SIZE
 from mpsoftmax.gluon.compat import mx
 
 # A list of what may run, because `Custom`, `_Native` and others call code that the file names.
-_OPERATORS = frozenset(
-    """
-    null Activation BatchNorm BatchNorm_v1 BlockGrad Cast Concat Convolution Convolution_v1 Crop
+_OPERATORS = """
+    Activation BatchNorm BatchNorm_v1 BlockGrad Cast Concat Convolution Convolution_v1 Crop
     Deconvolution Dropout ElementWiseSum Flatten FullyConnected InstanceNorm L2Normalization LRN
-    LayerNorm LeakyReLU Pad Pooling Pooling_v1 Reshape SliceChannel SwapAxis UpSampling
-    _Div _DivScalar _Minus _MinusScalar _Mul _MulScalar _Plus _PlusScalar _add _contrib_SyncBatchNorm
-    _contrib_AdaptiveAvgPooling2D _copy _div_scalar _minus_scalar _mul _mul_scalar _plus
-    _plus_scalar _rminus_scalar add_n amp_cast amp_multicast batch_dot broadcast_add broadcast_div
-    broadcast_like broadcast_mul broadcast_sub clip elemwise_add elemwise_div elemwise_mul
-    elemwise_sub expand_dims hard_sigmoid max mean relu sigmoid slice slice_axis softmax sqrt
-    square squeeze sum tanh transpose
-    """.split()
-)
+    LayerNorm LeakyReLU Pad Pooling Pooling_v1 Reshape SliceChannel SwapAxis UpSampling _Div
+    _DivScalar _Minus _MinusScalar _Mul _MulScalar _Plus _PlusScalar _add
+    _contrib_AdaptiveAvgPooling2D _contrib_SyncBatchNorm _copy _div_scalar _minus_scalar _mul
+    _mul_scalar _plus _plus_scalar _rminus_scalar add_n amp_cast amp_multicast batch_dot
+    broadcast_add broadcast_div broadcast_like broadcast_mul broadcast_sub clip elemwise_add
+    elemwise_div elemwise_mul elemwise_sub expand_dims hard_sigmoid max mean null relu sigmoid
+    slice slice_axis softmax sqrt square squeeze sum tanh transpose
+""".split()  # noqa: SIM905
 
 
 class MxnetModel:
@@ -37,11 +36,18 @@ class MxnetModel:
         sides = [int(side) for side in re.findall(r"\d+", shape)[2:]]
         self.image_size = (sides[0], sides[1]) if len(sides) == 2 else USUAL_IMAGE_SIZE
         self._ctx = mx.gpu() if mx.context.num_gpus() else mx.cpu()
-        # Module's MKLDNN pass crashes on InsightFace's MobileFaceNet; SymbolBlock skips it.
-        self._block = mx.gluon.SymbolBlock(symbol, mx.sym.var(MXNET_INPUT))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Cannot decide type")  # The saved types are used.
+            # Module's MKLDNN pass crashes on InsightFace's MobileFaceNet; SymbolBlock skips it.
+            self._block = mx.gluon.SymbolBlock(symbol, mx.sym.var(MXNET_INPUT))
         self._block.collect_params().load(
-            str(parameter_file.absolute()), self._ctx, ignore_extra=True, cast_dtype=True
+            str(parameter_file.absolute()),
+            self._ctx,
+            ignore_extra=True,
+            cast_dtype=True,
+            dtype_source="saved",
         )
+        self._block.hybridize(static_alloc=True, static_shape=True)
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
         return self._block(mx.nd.array(pixels, self._ctx, np.float32)).asnumpy()

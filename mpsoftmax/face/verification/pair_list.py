@@ -1,93 +1,101 @@
-"""Reads LFW's pair lists and `path path 1|0` lists, also as a spreadsheet saves them."""
+"""Reads LFW's pair lists and `path path 1|0` lists, and finds their images."""
 
-import csv
 import math
-import re
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 from mpsoftmax.face.data.decode import SUFFIXES
+from mpsoftmax.face.data.files import ImageFiles, Strings
+from mpsoftmax.face.data.lists import locate_images
+from mpsoftmax.face.data.text import read_rows, whole_number
 
-_DELIMITERS = "\t,; "
 _LABELS = {"1": True, "true": True, "0": False, "-1": False, "false": False}
 _FORMS = "`name i j`, `name i name j` or `path path 1|0`"
 
 
-class ListedPair(NamedTuple):
-    line: int
-    candidates: tuple[list[str], list[str]]
-    """For each of the two images, the paths that it may have, the usual one first."""
+class _Pair(NamedTuple):
+    first: str
+    second: str
     same: bool
 
 
-def read_pair_list(path: Path) -> list[ListedPair]:
-    pairs: list[ListedPair] = []
+def read_pair_list(path: Path, folder: Path | None) -> tuple[list[str], list[bool]]:
+    """The image files, two for each pair, and whether each pair is one person."""
+    pairs = _read_pairs(path)
+    if not pairs:
+        raise ValueError(f"{path} holds no pairs: its lines should be {_FORMS}")
+    images = _locate(path, [name for pair in pairs.values() for name in pair[:2]], folder)
+    files = [images.name(index) for index in range(2 * len(pairs))]
+    lines = list(pairs)
+    for index, file in enumerate(files):
+        if not os.path.isfile(file):
+            raise ValueError(f"{path}, line {lines[index // 2]}: {file} does not exist")
+    return files, [pair.same for pair in pairs.values()]
+
+
+def _read_pairs(path: Path) -> dict[int, _Pair]:
+    """The pairs by line number. Names in LFW's form have no suffix yet."""
+    pairs: dict[int, _Pair] = {}
     announced = None
-    for number, line in enumerate(_lines(path), 1):
-        words = re.findall(r'[^\s,;"]+', line)
-        if not words or line.lstrip().startswith("#"):
-            continue
-        parsed = (_parse(number, _split(line, delimiter)) for delimiter in _DELIMITERS)
-        counts = [_whole(word) for word in words]
-        if pair := next(filter(None, parsed), None):
-            pairs.append(pair)
-        elif not pairs and len(words) <= 2 and all(counts):
+    for line, fields in read_rows(path):
+        counts = [_number(word) for word in " ".join(fields).split()]
+        if pair := _parse(fields):
+            pairs[line] = pair
+        elif not pairs and len(counts) <= 2 and all(counts):
             announced = math.prod(filter(None, counts))
-        elif pairs or not _is_heading(words):
-            raise ValueError(f"{path}, line {number}: {line.strip()[:120]!r} is not {_FORMS}")
+        elif pairs or not _is_heading(fields):
+            raise ValueError(f"{path}, line {line}: {' '.join(fields)[:200]!r} is not {_FORMS}")
     # LFW's count is of the pairs of each kind; other lists give the total.
     if announced is not None and len(pairs) not in (announced, 2 * announced):
         raise ValueError(
             f"{path} has {len(pairs)} pairs, but its count line announces {2 * announced}: "
-            "if it was shortened on purpose, remove that line"
+            "if it was changed on purpose, remove that line"
         )
     return pairs
 
 
-def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8 ({error})") from error
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    text = line.replace("\t", " ") if delimiter == " " else line
-    try:
-        fields = next(csv.reader([text], delimiter=delimiter))
-    except csv.Error:
-        return []
-    return [field.strip() for field in fields if field.strip()]
-
-
-def _parse(line: int, fields: list[str]) -> ListedPair | None:
+def _parse(fields: list[str]) -> _Pair | None:
     match fields:
-        case [name, i, j] if _whole(i) is not None and _whole(j) is not None:
-            return ListedPair(line, (_lfw_paths(name, i), _lfw_paths(name, j)), True)
-        case [name, i, other, j] if _whole(i) is not None and _whole(j) is not None:
-            return ListedPair(line, (_lfw_paths(name, i), _lfw_paths(other, j)), name == other)
         case [first, second, label] if _is_image(first) and _is_image(second):
-            same = _LABELS.get(re.sub(r"\.0+$", "", label.lower()))
-            paths = [first.replace("\\", "/")], [second.replace("\\", "/")]
-            return None if same is None else ListedPair(line, paths, same)
+            same = _LABELS.get(label.lower().removesuffix(".0"))
+            if same is not None:
+                return _Pair(first.replace("\\", "/"), second.replace("\\", "/"), same)
+        case [name, i, j]:
+            return _parse([name, i, name, j])
+        case [name, i, other, j] if _number(i) is not None and _number(j) is not None:
+            first, second = f"{name}/{name}_{_number(i):04}", f"{other}/{other}_{_number(j):04}"
+            return _Pair(first, second, name == other)
     return None
 
 
-def _lfw_paths(name: str, number: str) -> list[str]:
-    return [f"{name}/{name}_{_whole(number):04d}{suffix}" for suffix in SUFFIXES]
+def _locate(path: Path, names: list[str], folder: Path | None) -> ImageFiles:
+    def ending_in(suffix: str) -> ImageFiles:
+        paths = Strings.join(name if _is_image(name) else name + suffix for name in names)
+        return locate_images(path, paths, folder)
+
+    try:
+        return ending_in(".jpg")
+    except ValueError as error:
+        try:
+            return ending_in(".png")  # Face aligners often save LFW's crops as PNG.
+        except ValueError:
+            raise error from None
 
 
-def _whole(field: str) -> int | None:
-    """A whole number; pandas writes 4.0 in a column that has gaps, as LFW's fourth does."""
-    match = re.fullmatch(r"([0-9]{1,18})(\.0+)?", field)
-    return int(match[1]) if match else None
+def _number(field: str) -> int | None:
+    try:
+        return whole_number(field)
+    except ValueError:
+        return None
 
 
 def _is_image(field: str) -> bool:
     return field.lower().endswith(SUFFIXES)
 
 
-def _is_heading(words: list[str]) -> bool:
+def _is_heading(fields: list[str]) -> bool:
     """A title or column names. What could be a damaged pair is not skipped."""
-    ends_like_a_pair = len(words) <= 5 and any(_whole(word) is not None for word in words[1:])
-    return not ends_like_a_pair and not any(map(_is_image, words))
+    words = " ".join(fields).split()
+    could_be_lfw = len(words) <= 5 and any(_number(field) is not None for field in fields[1:2])
+    return not could_be_lfw and not any(map(_is_image, words))

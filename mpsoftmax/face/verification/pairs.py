@@ -9,7 +9,7 @@ import numpy as np
 from mpsoftmax.face.data.decode import ImageSource
 from mpsoftmax.face.verification.bin_file import read_bin
 from mpsoftmax.face.verification.metrics import FOLDS
-from mpsoftmax.face.verification.pair_list import ListedPair, read_pair_list
+from mpsoftmax.face.verification.pair_list import read_pair_list
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,38 +23,18 @@ class Pairs:
 
 
 def read_pairs(file: str | Path, images: str | Path | None = None) -> Pairs:
-    """A list's paths start at `images`: by default its own folder, or `images` in that folder."""
+    """A list's paths start at `images`: by default its own folder, or one folder down."""
     file = Path(file)
-    sources: Sequence[bytes | Path]
+    sources: Sequence[bytes | str]
     if file.suffix.lower() == ".bin":
         sources, same = read_bin(file)
         names = [f"image {index} of {file}" for index in range(len(sources))]
     else:
-        listed = read_pair_list(file)
-        sources = _find_images(file, listed, images)
-        names = [str(source) for source in sources]
-        same = np.array([pair.same for pair in listed], bool)
+        names, same = read_pair_list(file, None if images is None else Path(images))
+        sources = names
     if len(same) < FOLDS:
         raise ValueError(f"{file} has {len(same)} pairs, but {FOLDS} folds need at least {FOLDS}")
-    name_of = dict(zip(sources, names))
+    name_of: dict[bytes | str, str] = dict(zip(sources, names))
     index_of = {source: index for index, source in enumerate(name_of)}
     indices = np.array([index_of[source] for source in sources]).reshape(-1, 2)
-    return Pairs(list(name_of), list(name_of.values()), indices, same)
-
-
-def _find_images(file: Path, listed: list[ListedPair], images: str | Path | None) -> list[Path]:
-    roots = [file.parent, file.parent / "images"] if images is None else [Path(images)]
-    if not roots[0].is_dir():
-        raise ValueError(f"{roots[0]} is not a folder of images")
-    found = []
-    for pair in listed:
-        for candidates in pair.candidates:
-            paths = (root / candidate for candidate in candidates for root in roots)
-            path = next((path for path in paths if path.is_file()), None)
-            if path is None:
-                hint = "; give the folder of the images" if images is None else ""
-                raise ValueError(
-                    f"{file}, line {pair.line}: {roots[0] / candidates[0]} does not exist{hint}"
-                )
-            found.append(path)
-    return found
+    return Pairs(list(name_of), list(name_of.values()), indices, np.array(same))

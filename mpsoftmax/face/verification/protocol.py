@@ -12,7 +12,6 @@ from mpsoftmax.face.trunks.model import Embed
 from mpsoftmax.face.verification import metrics
 from mpsoftmax.face.verification.pairs import Pairs
 
-BATCH_SIZE = 64
 FARS = (0.1, 0.01, 0.001)
 
 
@@ -38,7 +37,7 @@ class Report:
         return {
             "accuracy": float(accuracies.mean()),
             "accuracy_std": float(accuracies.std()),
-            "threshold": float(thresholds.mean()),
+            "threshold": round(float(thresholds.mean()), 3),
             "tar_at_far": {
                 str(far): metrics.tar_at_far(self.distances, self.same, far) if has_roc else None
                 for far in fars
@@ -52,7 +51,7 @@ def verify(
     embed: Embed,
     pairs: Pairs,
     image_size: tuple[int, int],
-    batch_size: int = BATCH_SIZE,
+    batch_size: int = 64,
     progress: bool = False,
 ) -> Report:
     """Embeds each of the pairs' images once, with its mirror image, and measures every pair."""

@@ -1,0 +1,75 @@
+import pytest
+
+from mpsoftmax.face.verification.pairs import read_pairs
+
+
+def four_fields(row):
+    return row if len(row) == 4 else (row[0], row[1], row[0], row[2])
+
+
+def as_paths(row):
+    name, i, other, j = four_fields(row)
+    return f"{name}/{name}_000{i}.jpg", f"{other}/{other}_000{j}.jpg"
+
+
+def lfw(rows, mark, pad=""):
+    return "\n".join(mark.join(map(str, row)) + pad * (4 - len(row)) for row in rows)
+
+
+def paths(rows, mark, same="1", different="0"):
+    return "\n".join(mark.join([*as_paths(r), same if len(r) == 3 else different]) for r in rows)
+
+
+FORMS = {
+    "folds": lambda rows: "2\t3\n" + lfw(rows, "\t"),
+    "count": lambda rows: "6\n" + lfw(rows, "\t") + "\n\n",
+    "spaces": lambda rows: lfw(rows, "   "),
+    "csv": lambda rows: "name,imagenum1,imagenum2,\r\n" + lfw(rows, ",", pad=","),
+    "spreadsheet": lambda rows: "\ufeffPairs of 2024;;;\n;;;\n2;3;;\n" + lfw(rows, ";", pad=";"),
+    "pandas": lambda rows: lfw(rows, ",").replace(",3", ",3.0"),
+    "four columns": lambda rows: lfw(map(four_fields, rows), ","),
+    "paths": lambda rows: paths(rows, " "),
+    "minus one": lambda rows: paths(rows, "\t", different="-1"),
+    "paths csv": lambda rows: "a,b,same\n" + paths(rows, ",", "TRUE", "FALSE"),
+    "windows": lambda rows: paths(rows, " ").replace("/", "\\").replace("\n", "\r\n"),
+}
+
+
+def assert_reads(pairs, rows, faces, suffix=".jpg"):
+    expected = [[str((faces / name).with_suffix(suffix)) for name in as_paths(r)] for r in rows]
+    assert [[pairs.images[index] for index in pair] for pair in pairs.indices] == expected
+    assert pairs.same.tolist() == [True, False] * 6
+    assert len(pairs.images) == 12
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_pairs(tmp_path, faces, rows, form):
+    (tmp_path / "list").write_bytes(FORMS[form](rows).encode())
+    assert_reads(read_pairs(tmp_path / "list"), rows, faces)
+
+
+def test_the_images_may_be_elsewhere_and_png(tmp_path, pair_file, faces, rows):
+    moved = faces.rename(tmp_path / "moved")
+    for image in list(moved.glob("*/*.jpg")):
+        image.rename(image.with_suffix(".png"))
+    assert_reads(read_pairs(pair_file, moved), rows, moved, ".png")
+    with pytest.raises(ValueError, match=r"Ann_Lee_0001\.jpg.*--images"):
+        read_pairs(pair_file, moved / "Ann_Lee")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda rows: "", "holds no pairs"),
+        (lambda rows: lfw(rows[:9], "\t"), "has 9 pairs, but 10 folds"),
+        (lambda rows: "2\t3\n" + lfw(rows[:11], "\t"), "11 pairs, but its count line announces 12"),
+        (lambda rows: "Ann_Lee\t1\n" + lfw(rows, "\t"), "line 1: 'Ann_Lee 1' is not"),
+        (lambda rows: lfw(rows, "\t") + "\nAnn_Lee", "line 13: 'Ann_Lee' is not"),
+        (lambda rows: lfw(rows, "\t") + "\nAnn_Lee\t1\t9", r"line 13: .*0009\.jpg does not exist"),
+        (lambda rows: paths(rows, " ", same="2"), r"line 1: .*jpg 2' is not"),
+    ],
+)
+def test_a_bad_list_is_named_with_its_line(tmp_path, faces, rows, make, message):
+    (tmp_path / "list").write_bytes(make(rows).encode())
+    with pytest.raises(ValueError, match=message):
+        read_pairs(tmp_path / "list")
