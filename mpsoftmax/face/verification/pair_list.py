@@ -10,7 +10,10 @@ from mpsoftmax.face.data.files import ImageFiles, Strings
 from mpsoftmax.face.data.lists import locate_images
 from mpsoftmax.face.data.text import read_rows, whole_number
 
-_LABELS = {"1": True, "true": True, "0": False, "-1": False, "false": False}
+_LABELS = {
+    **dict.fromkeys(("1", "true", "yes"), True),
+    **dict.fromkeys(("0", "-1", "false", "no"), False),
+}
 _FORMS = "`name i j`, `name i name j` or `path path 1|0`"
 
 
@@ -30,24 +33,23 @@ def read_pair_list(path: Path, folder: Path | None) -> tuple[list[str], list[boo
     lines = list(pairs)
     for index, file in enumerate(files):
         if not os.path.isfile(file):
-            raise ValueError(f"{path}, line {lines[index // 2]}: {file} does not exist")
+            raise ValueError(f"{path}, line {lines[index // 2]}: {file!r} does not exist")
     return files, [pair.same for pair in pairs.values()]
 
 
 def _read_pairs(path: Path) -> dict[int, _Pair]:
     """The pairs by line number. Names in LFW's form have no suffix yet."""
     pairs: dict[int, _Pair] = {}
-    announced = None
+    announced = 0
     for line, fields in read_rows(path):
-        counts = [_number(word) for word in " ".join(fields).split()]
         if pair := _parse(fields):
             pairs[line] = pair
-        elif not pairs and len(counts) <= 2 and all(counts):
-            announced = math.prod(filter(None, counts))
+        elif not pairs and not announced and (count := _count(fields)):
+            announced = count
         elif pairs or not _is_heading(fields):
             raise ValueError(f"{path}, line {line}: {' '.join(fields)[:200]!r} is not {_FORMS}")
     # LFW's count is of the pairs of each kind; other lists give the total.
-    if announced is not None and len(pairs) not in (announced, 2 * announced):
+    if announced and len(pairs) not in (announced, 2 * announced):
         raise ValueError(
             f"{path} has {len(pairs)} pairs, but its count line announces {2 * announced}: "
             "if it was changed on purpose, remove that line"
@@ -57,9 +59,10 @@ def _read_pairs(path: Path) -> dict[int, _Pair]:
 
 def _parse(fields: list[str]) -> _Pair | None:
     match fields:
-        case [first, second, label] if _is_image(first) and _is_image(second):
+        case [first, second, label, *notes] if _is_image(first) and _is_image(second):
             same = _LABELS.get(label.lower().removesuffix(".0"))
-            if same is not None:
+            # A further number could be the label just as well.
+            if same is not None and all(_number(note) is None for note in notes):
                 return _Pair(first.replace("\\", "/"), second.replace("\\", "/"), same)
         case [name, i, j]:
             return _parse([name, i, name, j])
@@ -67,6 +70,12 @@ def _parse(fields: list[str]) -> _Pair | None:
             first, second = f"{name}/{name}_{_number(i):04}", f"{other}/{other}_{_number(j):04}"
             return _Pair(first, second, name == other)
     return None
+
+
+def _count(fields: list[str]) -> int:
+    """What a line of `pairs` or `folds pairs` announces; 0 for any other line."""
+    words = " ".join(fields).split()
+    return math.prod(_number(word) or 0 for word in words) if len(words) <= 2 else 0
 
 
 def _locate(path: Path, names: list[str], folder: Path | None) -> ImageFiles:
@@ -97,5 +106,5 @@ def _is_image(field: str) -> bool:
 def _is_heading(fields: list[str]) -> bool:
     """A title or column names. What could be a damaged pair is not skipped."""
     words = " ".join(fields).split()
-    could_be_lfw = len(words) <= 5 and any(_number(field) is not None for field in fields[1:2])
+    could_be_lfw = len(words) <= 5 and any(_number(field) is not None for field in fields)
     return not could_be_lfw and not any(map(_is_image, words))

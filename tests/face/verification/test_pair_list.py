@@ -31,6 +31,7 @@ FORMS = {
     "paths": lambda rows: paths(rows, " "),
     "minus one": lambda rows: paths(rows, "\t", different="-1"),
     "paths csv": lambda rows: "a,b,same\n" + paths(rows, ",", "TRUE", "FALSE"),
+    "notes": lambda rows: paths(rows, ",", "Yes,checked", "No,"),
     "windows": lambda rows: paths(rows, " ").replace("/", "\\").replace("\n", "\r\n"),
 }
 
@@ -65,7 +66,9 @@ def test_the_images_may_be_elsewhere_and_png(tmp_path, pair_file, faces, rows):
         (lambda rows: "2\t3\n" + lfw(rows[:11], "\t"), "11 pairs, but its count line announces 12"),
         (lambda rows: "Ann_Lee\t1\n" + lfw(rows, "\t"), "line 1: 'Ann_Lee 1' is not"),
         (lambda rows: lfw(rows, "\t") + "\nAnn_Lee", "line 13: 'Ann_Lee' is not"),
-        (lambda rows: lfw(rows, "\t") + "\nAnn_Lee\t1\t9", r"line 13: .*0009\.jpg does not exist"),
+        (lambda rows: lfw(rows, "\t") + "\nAnn_Lee\t1\t9", r"line 13: .*0009\.jpg' does not exist"),
+        (lambda rows: "Ann_Lee,n/a,2\n" + lfw(rows, ","), "line 1: 'Ann_Lee n/a 2' is not"),
+        (lambda rows: paths(rows, " ", same="0 1"), r"line 1: .*jpg 0 1' is not"),
         (lambda rows: paths(rows, " ", same="2"), r"line 1: .*jpg 2' is not"),
     ],
 )
