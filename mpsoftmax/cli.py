@@ -45,6 +45,8 @@ def _describe(error: Exception) -> str:
         for extra, modules in _MODULES_OF_EXTRA.items():
             if (error.name or "").partition(".")[0] in modules.split():
                 return f"{error}; install mpsoftmax with the `{extra}` extra"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
     return " ".join(str(error).splitlines())
 
 

@@ -1,5 +1,6 @@
 """The training step in PyTorch: a process for each device, with a trunk and a shard."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -60,13 +61,11 @@ class TorchLearner:
                 loss = self._loss(batch)
                 self._scaler.scale(loss / len(batches)).backward()
             self._losses.append(loss.detach())
-        if self._clip_norm is not None:
-            for optimizer in self._optimizers:
-                self._scaler.unscale_(optimizer)
-            clip_grad_norm_([self._trunk, self.head], self._clip_norm)
+        overflowed = self._clip()
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = lr
-            self._scaler.step(optimizer)
+            if not overflowed:
+                self._scaler.step(optimizer)
             optimizer.zero_grad()
         self._scaler.update()
 
@@ -76,6 +75,15 @@ class TorchLearner:
 
     def snapshot(self) -> tuple[Model, Embed]:
         return self._trunk.to_model(), self._trunk.embed
+
+    def _clip(self) -> bool:
+        """Whether float16 overflowed: clipping then spoils both optimizers' gradients."""
+        if self._clip_norm is None:
+            return False
+        for optimizer in self._optimizers:
+            self._scaler.unscale_(optimizer)
+        norm = clip_grad_norm_([self._trunk, self.head], self._clip_norm)
+        return self._scaler.is_enabled() and not math.isfinite(norm)
 
     def _loss(self, batch: Batch) -> torch.Tensor:
         pixels = self._upload(batch.images).permute(0, 3, 1, 2)
