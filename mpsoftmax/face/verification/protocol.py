@@ -26,10 +26,6 @@ class Report:
     def accuracy(self) -> float:
         return self.summary(fars=())["accuracy"]
 
-    @property
-    def accuracy_std(self) -> float:
-        return self.summary(fars=())["accuracy_std"]
-
     def summary(self, fars: Sequence[float] = FARS) -> dict[str, Any]:
         """The scores, ready for JSON. Without both kinds of pair, a TAR is `None`."""
         accuracies, thresholds = metrics.fold_accuracies(self.distances, self.same)

@@ -38,7 +38,7 @@ def test_either_framework_alone_prints_the_scores_as_json(command, expected, abs
 def test_text_and_roc(command, expected, tmp_path, capsys):
     assert main([*command, "--roc", str(tmp_path / "plots" / "roc.png")]) == 0
     output = capsys.readouterr().out
-    assert f"accuracy: {expected.accuracy:.4f} +- {expected.accuracy_std:.4f}" in output
+    assert "accuracy: {accuracy:.4f} +- {accuracy_std:.4f}".format(**expected.summary()) in output
     assert "no false accept in 6" in output
     assert Image.open(tmp_path / "plots" / "roc.png").size == (900, 675)
 
