@@ -33,8 +33,8 @@ class TorchLearner:
         self._device = torch.device(f"cuda:{devices.local_rank}" if devices.on_gpu else "cpu")
         torch.backends.cudnn.benchmark = True
         self.head: Any = ShardedSoftmaxHead(
-            num_classes, model.spec.embedding_size, **config.head_options()
-        ).to(self._device)
+            num_classes, model.spec.embedding_size, device=self._device, **config.head_options()
+        )
         self._trunk = Trunk(model).to(self._device)
         self._trunk.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -1,0 +1,22 @@
+import argparse
+
+import pytest
+
+from mpsoftmax import ArcFace, CosFace
+from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.run import settings
+
+
+@pytest.mark.parametrize(
+    ("name", "margin", "sample_rate", "last_rate"),
+    [
+        ("casia_webface", ArcFace(0.5, 64), 1, 0.001),
+        ("ms1mv3", ArcFace(0.5, 64), 1, 0.0001),
+        ("glint360k", CosFace(0.4, 64), 1, 0.0001),
+        ("webface42m", CosFace(0.4, 64), 0.2, 0.0001),
+    ],
+)
+def test_the_published_configs_load(name, margin, sample_rate, last_rate):
+    config = settings.load(FaceConfig, settings.find_config(name), argparse.Namespace())
+    assert config.make_margin() == margin and config.sample_rate == sample_rate
+    assert config.learning_rate(999, 1000) == pytest.approx(last_rate)
