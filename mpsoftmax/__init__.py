@@ -1,3 +1,32 @@
-"""A sharded softmax head for classifiers whose last layer is too big for one device."""
+"""A sharded softmax head for classifiers whose last layer is too big for one device.
+
+The margins load no framework. The Gluon names load MXNet on first use, and the PyTorch head is in
+`mpsoftmax.torch`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mpsoftmax.core.margins import AdaFace, ArcFace, CombinedMargin, CosFace
+
+if TYPE_CHECKING:
+    from mpsoftmax.gluon.head import ShardedSoftmaxHead
+    from mpsoftmax.gluon.trainer import ShardedTrainer
 
 __version__ = "0.1.0"
+__all__ = [
+    "AdaFace",
+    "ArcFace",
+    "CombinedMargin",
+    "CosFace",
+    "ShardedSoftmaxHead",
+    "ShardedTrainer",
+]
+
+_GLUON_MODULES = {"ShardedSoftmaxHead": "head", "ShardedTrainer": "trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _GLUON_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"mpsoftmax.gluon.{_GLUON_MODULES[name]}"), name)

@@ -1,0 +1,93 @@
+"""Checks of users' arguments, with errors that name the value."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+
+def whole_number(name: str, value: Any, low: float = -math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < low:
+        raise ValueError(f"{name} must be at least {low}, not {value}")
+    return int(value)
+
+
+def real_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
+) -> float:
+    """A finite number in [low, high], or in (low, high] with `above`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
+        interval = f"{'(' if above else '['}{low:g}, {high:g}]"
+        raise ValueError(f"{name} must be finite and in {interval}, not {value}")
+    return number
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def embedding_shape(shape: tuple[int, ...], width: int) -> None:
+    if len(shape) < 2 or shape[-1] != width:
+        raise ValueError(f"embeddings must have shape (rows, {width}), not {tuple(shape)}")
+
+
+def label_shape(shape: tuple[int, ...], embeddings: tuple[int, ...]) -> None:
+    rows = tuple(embeddings[:-1])
+    if tuple(shape) not in (rows, (*rows, 1)):
+        raise ValueError(
+            f"embeddings of shape {tuple(embeddings)} need labels of shape {rows}, "
+            f"not {tuple(shape)}"
+        )
+
+
+def label_type(dtype: str, num_classes: int) -> None:
+    """Refuse a type that would already have rounded or wrapped some class."""
+    if dtype == "bfloat16":
+        largest = 2**8
+    elif dtype.startswith("float"):
+        largest = 2 ** (np.finfo(dtype).nmant + 1)
+    elif dtype.startswith(("int", "uint")):
+        largest = np.iinfo(dtype).max + 1
+    else:
+        raise TypeError(f"labels must be integers, not {dtype}")
+    if num_classes > largest:
+        raise TypeError(
+            f"{dtype} labels hold at most {largest} classes exactly, and the head has "
+            f"{num_classes}: use int64 from the point where the labels are read"
+        )
+
+
+def bad_labels(labels: Any, num_classes: int, ignore_index: int | None) -> Any:
+    """Mask of the labels that are no class. Works on NumPy arrays and torch tensors."""
+    bad = (labels < 0) | (labels >= num_classes) | (labels % 1 != 0)
+    return bad if ignore_index is None else bad & (labels != ignore_index)
+
+
+def label_values(labels: np.ndarray, num_classes: int, ignore_index: int | None) -> None:
+    with np.errstate(invalid="ignore"):
+        rows = np.flatnonzero(bad_labels(labels, num_classes, ignore_index))
+    if len(rows):
+        value = float(labels[rows[0]])
+        raise ValueError(
+            f"label {int(labels[rows[0]]) if value.is_integer() else value} in row {rows[0]} of "
+            f"the batch is no class: labels must be whole numbers from 0 to {num_classes - 1}"
+        )
+
+
+def host_array(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """`value` as a NumPy array of real numbers with this shape, not copied."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiu":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+    return array

@@ -1,0 +1,34 @@
+"""How arrays travel between the owner of a batch's rows and the shards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from mpsoftmax.core.ops import Array, Ops
+
+
+class Exchange(Protocol):
+    """Each process owns b of the batch's B rows, on the device of `ops`, and some of S shards."""
+
+    ops: Ops
+
+    def share(self, rows: Array) -> list[Array]:
+        """This process's (b, ...) to the whole batch's (B, ...) at each of its shards."""
+
+    def collect(self, parts: Sequence[Array]) -> Array:
+        """A (B, ...) from each of this process's shards to (S, b, ...), in class order."""
+
+
+class LocalExchange:
+    """One process, which owns every row on its first shard's device."""
+
+    def __init__(self, shard_ops: Sequence[Ops]) -> None:
+        self.ops = shard_ops[0]
+        self._shard_ops = shard_ops
+
+    def share(self, rows: Array) -> list[Array]:
+        return [ops.fetch(rows) for ops in self._shard_ops]
+
+    def collect(self, parts: Sequence[Array]) -> Array:
+        return self.ops.stack([self.ops.fetch(part) for part in parts])

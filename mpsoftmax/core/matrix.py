@@ -1,0 +1,147 @@
+"""The class matrix as a whole: reading, writing, saving and loading across shards and processes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpsoftmax.core import checkpoint
+from mpsoftmax.core.checkpoint import Checkpoint, Chunks, PathLike, Table
+from mpsoftmax.core.checks import host_array
+from mpsoftmax.core.ops import Array
+from mpsoftmax.core.partition import as_slice, blocks_of
+from mpsoftmax.core.shard import Shard
+from mpsoftmax.core.team import Team, together
+
+
+@dataclass
+class ShardedArray:
+    """An array with a row per class, of which this process holds one part per shard."""
+
+    shards: Sequence[Shard]
+    parts: Sequence[Array]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.shards[0].options.num_classes, *self.parts[0].shape[1:])
+
+    def chunks(self) -> Iterator[tuple[range, np.ndarray]]:
+        size = max(1, checkpoint.FILE_BYTES // (4 * math.prod(self.shape[1:])))
+        for shard, part in zip(self.shards, self.parts, strict=True):
+            for rows in blocks_of(shard.classes, size):
+                yield rows, shard.ops.host(part[as_slice(rows, shard.classes.start)])
+
+    def table(self) -> Table:
+        return Table(self.shape, self.chunks())
+
+    def get(self, team: Team) -> np.ndarray:
+        whole, mine = np.empty(self.shape, np.float32), self.chunks()
+        while chunks := [chunk for chunk in team.allgather(next(mine, None)) if chunk]:
+            for rows, array in chunks:
+                whole[as_slice(rows)] = array
+        return whole
+
+    def set(self, whole: np.ndarray) -> None:
+        for shard, part in zip(self.shards, self.parts, strict=True):
+            rows = blocks_of(shard.classes, 2**16)
+            fill(shard, part, ((block, whole[as_slice(block)]) for block in rows))
+
+    def wanted(self, name: str) -> list[tuple[str, range]]:
+        """What to verify before `read`."""
+        return [(name, shard.classes) for shard in self.shards]
+
+    def read(self, stored: Checkpoint, name: str) -> None:
+        for shard, part in zip(self.shards, self.parts, strict=True):
+            fill(shard, part, stored.read(name, shard.classes))
+
+
+def fill(shard: Shard, part: Array, chunks: Chunks) -> None:
+    """Write host rows, given by class, to an array of the shard's size."""
+    for rows, array in chunks:
+        shard.ops.upload(array, part[as_slice(rows, shard.classes.start)])
+
+
+@dataclass
+class SamplingState:
+    """The seed, and how many training calls have used it."""
+
+    seed: int
+    calls: int = 0
+
+    def next_key(self, training: bool) -> tuple[int, int]:
+        self.calls += training
+        return self.seed, self.calls
+
+
+@dataclass
+class ClassMatrix:
+    """Every process calls each method."""
+
+    shards: Sequence[Shard]
+    team: Team
+    sampling: SamplingState
+    # AdaFace's running mean and deviation, on the first shard's device.
+    statistics: Array = None
+
+    def arrays(self) -> dict[str, ShardedArray]:
+        names = ["weight", "bias"] if self.shards[0].options.bias else ["weight"]
+        return {n: ShardedArray(self.shards, [getattr(s, n) for s in self.shards]) for n in names}
+
+    def _array(self, name: str) -> ShardedArray:
+        if name not in self.arrays():
+            raise ValueError(f"this head was made without a {name}")
+        return self.arrays()[name]
+
+    def get(self, name: str) -> np.ndarray:
+        return self._array(name).get(self.team)
+
+    def set(self, name: str, value: Any) -> None:
+        array = self._array(name)
+        array.set(together(self.team, lambda: host_array(name, value, array.shape)))
+
+    def save(self, directory: PathLike) -> None:
+        tables = {name: array.table() for name, array in self.arrays().items()}
+        if self.statistics is not None:
+            statistics = self.shards[0].ops.host(self.statistics)
+            tables["norm_statistics"] = Table.whole(statistics, mine=self.team.rank == 0)
+        values = {"seed": self.sampling.seed, "training_calls": self.sampling.calls}
+        checkpoint.save(directory, "head", tables, values, self.team)
+
+    def load(self, directory: PathLike, allow_fewer_classes: bool = False) -> None:
+        """Nothing changes on any process unless every needed file is whole."""
+        self._read(together(self.team, lambda: self._open(directory, allow_fewer_classes)))
+
+    def _open(self, directory: PathLike, allow_fewer_classes: bool) -> Checkpoint:
+        stored, arrays = Checkpoint(directory, "head"), self.arrays()
+        if ("bias" in stored.shapes) != ("bias" in arrays):
+            theirs, ours = ("a", "none") if "bias" in stored.shapes else ("no", "one")
+            raise ValueError(f"{stored.path} has {theirs} bias, and this head has {ours}")
+        for name, array in arrays.items():
+            shape = stored.shapes.get(name, (0,))
+            fewer = 0 < shape[0] < array.shape[0] and shape[1:] == array.shape[1:]
+            if shape != array.shape and not (fewer and allow_fewer_classes):
+                hint = ": pass allow_fewer_classes=True to fill the first classes" if fewer else ""
+                raise ValueError(
+                    f"{stored.path} has a {name} of shape {shape}, and this head's is "
+                    f"{array.shape}{hint}"
+                )
+        for key in ("seed", "training_calls"):
+            value = stored.values.get(key, 0)
+            if not isinstance(value, int) or value < 0:
+                raise ValueError(f"{stored.path} is damaged: its {key} is {value!r}")
+        wanted = [item for name, array in arrays.items() for item in array.wanted(name)]
+        stored.verify([*wanted, ("norm_statistics", range(2))])
+        return stored
+
+    def _read(self, stored: Checkpoint) -> None:
+        for name, array in self.arrays().items():
+            array.read(stored, name)
+        if self.statistics is not None and "norm_statistics" in stored.shapes:
+            self.shards[0].ops.upload(stored.whole("norm_statistics"), self.statistics)
+        self.sampling.calls = stored.values.get("training_calls", 0)
+        if self.shards[0].options.seed is None:
+            self.sampling.seed = stored.values.get("seed", self.sampling.seed)

@@ -1,0 +1,82 @@
+"""The options that both heads share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mpsoftmax.core.checks import one_of, real_number, whole_number
+from mpsoftmax.core.margins import AdaFace, Margin
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The plain name of a string, a NumPy type or a torch type."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+@dataclass
+class Options:
+    num_classes: int
+    width: int
+    margin: Margin | None = None
+    bias: bool = False
+    normalize_embeddings: bool = True
+    sample_rate: float = 1.0
+    ignore_index: int | None = None
+    label_smoothing: float = 0.0
+    engine: str = "auto"
+    compute_dtype: str | None = None
+    memory_budget: int | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self.num_classes = whole_number("num_classes", self.num_classes, 1)
+        self.width = whole_number("the embedding width", self.width, 1)
+        self.sample_rate = real_number("sample_rate", self.sample_rate, 0, 1, above=True)
+        self.label_smoothing = real_number("label_smoothing", self.label_smoothing, 0, 1)
+        one_of("engine", self.engine, ("auto", "native", "triton"))
+        if self.ignore_index is not None:
+            self.ignore_index = whole_number("ignore_index", self.ignore_index)
+        if self.compute_dtype is not None:
+            self.compute_dtype = dtype_name(self.compute_dtype)
+            one_of("compute_dtype", self.compute_dtype, tuple(ITEM_BYTES))
+        if self.memory_budget is not None:
+            self.memory_budget = int(real_number("memory_budget", self.memory_budget, 0))
+        if self.seed is not None:
+            self.seed = whole_number("seed", self.seed, 0)
+        self._check_margin()
+
+    def _check_margin(self) -> None:
+        if self.margin is not None and not isinstance(self.margin, Margin):
+            raise TypeError(
+                "margin must be None or an ArcFace, CosFace, CombinedMargin or AdaFace object, "
+                f"not {self.margin!r}"
+            )
+        if self.margin is not None and self.bias:
+            raise ValueError(f"a bias needs margin=None: {self.margin} works on cosines")
+        if isinstance(self.margin, AdaFace) and not self.normalize_embeddings:
+            raise ValueError("AdaFace reads embeddings' lengths: normalize_embeddings must be True")
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.margin is None else self.margin.scale
+
+    @property
+    def unit_weights(self) -> bool:
+        return self.margin is not None
+
+    @property
+    def unit_embeddings(self) -> bool:
+        return self.margin is not None and self.normalize_embeddings
+
+    def product_dtype(self, embeddings: str) -> str:
+        """The type of the products' operands, for embeddings (or autocast) of this type."""
+        if embeddings not in (*ITEM_BYTES, "float64"):
+            raise TypeError(f"embeddings must be floating-point, not {embeddings}")
+        return self.compute_dtype or ("float32" if embeddings == "float64" else embeddings)
+
+    def needs_shift(self, dtype: str) -> bool:
+        """Whether exponentials of the raw logits could leave the range of `dtype`."""
+        return not self.unit_embeddings or self.scale > 64 or dtype == "float16"

@@ -1,0 +1,66 @@
+"""Partial FC's choice of classes, in time that follows the sample and with no wait for a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpsoftmax.core.ops import Array, Index, Ops
+
+# The two multipliers of the SplitMix64 mixer, as signed integers.
+_MIX = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+@dataclass
+class Sample:
+    """The shard's rows that take part in a step: the positives, then the drawn negatives.
+
+    How many positives a batch has is known only on the device. Where they could outnumber the
+    quota, `rows` has room for that, and `live` is 0 at the spare places, which repeat `rows[0]`.
+    """
+
+    rows: Index
+    live: Array | None
+    # Each label's place in `rows`, or -1 if another shard owns it.
+    targets: Index
+
+
+def draw_sample(ops: Ops, targets: Index, size: int, rate: float, key: list[int]) -> Sample:
+    """Sample a shard of `size` rows, given each label's row in it or -1.
+
+    The other rows are cut into as many equal runs as negatives are wanted, from a random start,
+    and one is drawn from each run. So none repeats, and all are equally likely.
+    """
+    xp, batch = ops.xp, targets.shape[0]
+    quota = max(1, int(rate * size))
+    places = ops.index_range(max(quota, min(batch, size)))
+    order = ops.index_range(batch)
+    salt, start = (int(n) for n in np.random.default_rng(key).integers(2**62, size=2))
+
+    # Absent and repeated labels become `size`, which sorts last.
+    ordered = ops.index_sort(xp.where(targets < 0, size, targets))
+    positives = ops.index_sort(xp.where(xp.searchsorted(ordered, ordered) == order, ordered, size))
+    present = positives < size
+    count = present.sum()
+
+    pool, wanted = (size - count).clip(1), (quota - count).clip(1)
+    run = places - count
+    low = run * pool // wanted
+    length = ((run + 1) * pool // wanted - low).clip(1)
+    rank = (low + _scramble(places + salt) % length + start) % pool
+    negatives_before = xp.where(present, positives - order, size)
+    negatives = rank + xp.searchsorted(negatives_before, rank, side="right")
+    rows = xp.where(run < 0, positives[places.clip(0, batch - 1)], negatives)
+
+    targets = xp.where(targets < 0, -1, xp.searchsorted(positives, targets))
+    if places.shape[0] == quota:
+        return Sample(rows, None, targets)
+    live = places < count.clip(quota)
+    return Sample(xp.where(live, rows, rows[:1]), ops.floats(live), targets)
+
+
+def _scramble(counters: Index) -> Index:
+    """Pseudo-random integers that are the same in NumPy and torch, on any device."""
+    mixed = counters * _MIX[0]
+    return ((mixed ^ (mixed >> 31)) * _MIX[1]) >> 24

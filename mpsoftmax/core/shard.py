@@ -1,0 +1,182 @@
+"""A shard's forward pass: the blockwise softmax over its non-target classes."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from mpsoftmax.core.call import FLOOR, LIFT, Backward, Call, Exponentials, Workspace
+from mpsoftmax.core.gradient import GradientWalk
+from mpsoftmax.core.ops import Array, Index, Ops
+from mpsoftmax.core.options import Options
+from mpsoftmax.core.partition import as_slice, blocks_of
+from mpsoftmax.core.sampling import Sample
+
+
+@dataclass
+class Sums:
+    """Running sums over a shard's blocks. The first two are relative to `shift`."""
+
+    total: Array = None  # (B,) the exponentials
+    pull: Array = None  # (B, D) the class rows, weighted by their exponentials
+    shift: Array = None
+    # For label smoothing: (D,) the class rows, and (1,) the biases.
+    rows: Array = 0.0
+    biases: Array = 0.0
+
+
+class Shard:
+    """The classes that one device holds, computed with its framework's own operators."""
+
+    weight: Array
+    bias: Array = None
+
+    def __init__(self, ops: Ops, classes: range, options: Options, share: float = 1.0) -> None:
+        """`share` is this shard's part of its device's memory budget."""
+        self.ops, self.classes, self.options = ops, classes, options
+        # Arrays of the weight's size that training has yet to allocate: gradient and moments.
+        self.copies_to_come = 3
+        self._share = share
+        self._budget: float | None = None
+        self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
+
+    def matrix(self, rows: int, columns: int, dtype: str) -> Array:
+        """Room for an operand of the products."""
+        return self.ops.empty((rows, columns), dtype)
+
+    def narrow(self, a: Array, dtype: str) -> Array:
+        """A float32 matrix as an operand of the products."""
+        if dtype == "float32":
+            return a
+        return self.ops.copy(a, self.matrix(a.shape[0], a.shape[1], dtype))
+
+    def block_size(self, batch: int, dtype: str) -> int:
+        return self.ops.block_size(batch, self.options.width)
+
+    def begin(self, x: Array, targets: Index, dtype: str, sample: Sample | None = None) -> Call:
+        size = len(self.classes) if sample is None else sample.rows.shape[0]
+        blocks = blocks_of(range(size), self.block_size(x.shape[0], dtype))
+        targets = targets if sample is None else sample.targets
+        call = Call(x, self.narrow(x, dtype), dtype, targets, sample, blocks)
+        self._calls.add(call)
+        return call
+
+    def spare_bytes(self) -> float:
+        """What is left of the memory budget."""
+        if self._budget is None:
+            if self.options.memory_budget is None:
+                to_come = self.copies_to_come * 4 * len(self.classes) * self.options.width
+                self._budget = (self.ops.free_bytes() * self._share - to_come) / 2
+            else:
+                self._budget = self.options.memory_budget * self._share
+        return self._budget - sum(
+            call.exponential_bytes(block) for call in self._calls for block in call.kept
+        )
+
+    def scan(self, call: Call, sums: Sums, *, pull: bool, keep: bool) -> Iterator[None]:
+        """Fill `sums`, yielding after each block so that a caller can serve devices in turn."""
+        space, batch = Workspace(self.matrix), call.x.shape[0]
+        spare = self.spare_bytes() if keep else 0
+        for block in call.blocks:
+            spare -= call.exponential_bytes(block)
+            if spare >= 0:
+                out = self.matrix(len(block), batch, call.dtype)
+            else:
+                out = space.get("exponentials", block, batch, call.dtype)
+            rows = self.operand_rows(call, block, space)
+            exponentials = self.exponentials(call, block, rows, out, space)
+            if spare >= 0:
+                call.kept[block] = exponentials
+            self._accumulate(sums, exponentials, rows if pull else None)
+            if self.options.label_smoothing:
+                self._accumulate_rows(sums, call, block, rows)
+            yield
+
+    def walk(self, backwards: Sequence[Backward]) -> GradientWalk:
+        return GradientWalk(self, backwards)
+
+    def block_of(self, a: Array, call: Call, block: range, out: Array = None) -> Array:
+        """A block's rows of the weight or the bias: a view, or a copy when sampling."""
+        if call.sample is None:
+            return a[as_slice(block)]
+        return self.ops.take(a, call.sample.rows[as_slice(block)], out)
+
+    def weight_rows(self, call: Call, block: range, space: Workspace) -> Array:
+        out = None if call.sample is None else space.get("taken", block, self.options.width)
+        return self.block_of(self.weight, call, block, out)
+
+    def operand_rows(self, call: Call, block: range, space: Workspace) -> Array:
+        """A block's class rows in the products' type: unit vectors under a margin."""
+        ops, width = self.ops, self.options.width
+        rows = self.weight_rows(call, block, space)
+        if not self.options.unit_weights and call.dtype == "float32":
+            return rows
+        out = space.get("operand", block, width, call.dtype)
+        if not self.options.unit_weights:
+            return ops.copy(rows, out)
+        return ops.scale_rows(rows, ops.inverse_norms(rows, scratch=out), out)
+
+    def offsets(self, call: Call, block: range) -> Array | None:
+        """What to add to each class's logits: its bias, or -inf at a sample's spare places."""
+        bias = None if self.bias is None else self.block_of(self.bias, call, block)
+        live = call.live(block)
+        if live is None:
+            return bias
+        return self.ops.log(live) if bias is None else self.ops.log(live) + bias
+
+    def logits(self, call: Call, block: range, rows: Array, out: Array) -> Array:
+        """(classes, B), with no margin."""
+        self.ops.matmul(rows, call.operand, out, flip="b")
+        offsets = self.offsets(call, block)
+        if offsets is not None:
+            out += offsets.reshape((-1, 1))
+        return out
+
+    def exponentials(
+        self, call: Call, block: range, rows: Array, out: Array, space: Workspace
+    ) -> Exponentials:
+        ops = self.ops
+        logits = out if call.dtype == "float32" else space.get("logits", block, out.shape[1])
+        self.logits(call, block, rows, logits)
+        ops.hide(logits, call.targets - block.start)
+        shift = None
+        if self.options.needs_shift(call.dtype):
+            shift = ops.clip(ops.column_max(logits), FLOOR, math.inf) - LIFT[call.dtype]
+            logits -= shift.reshape((1, -1))
+        ops.exp(logits, out)
+        return Exponentials(out, ops.column_sum(out), shift)
+
+    def _accumulate(self, sums: Sums, block: Exponentials, rows: Array | None) -> None:
+        ops = self.ops
+        if sums.total is None:
+            sums.total, sums.shift = block.total, block.shift
+            if rows is not None:
+                sums.pull = ops.matmul(block.values, rows, flip="a")
+        elif block.shift is None:
+            sums.total = sums.total + block.total
+            if rows is not None:
+                ops.matmul(block.values, rows, sums.pull, flip="a", add=True)
+        else:
+            shift = ops.maximum(sums.shift, block.shift)
+            old, new = ops.exp(sums.shift - shift), ops.exp(block.shift - shift)
+            sums.total, sums.shift = sums.total * old + block.total * new, shift
+            if rows is not None:
+                ops.scale_rows(sums.pull, old, sums.pull)
+                ops.add_scaled_rows(sums.pull, ops.matmul(block.values, rows, flip="a"), new)
+
+    def _accumulate_rows(self, sums: Sums, call: Call, block: range, rows: Array) -> None:
+        ops, live = self.ops, call.live(block)
+        sums.rows = ops.column_sum(rows if live is None else ops.scale_rows(rows, live)) + sums.rows
+        if self.bias is not None:
+            bias = self.block_of(self.bias, call, block)
+            counted = bias if live is None else bias * live
+            sums.biases = ops.column_sum(counted.reshape((-1, 1))) + sums.biases
+
+
+def in_turn(walks: list[Iterator[None]]) -> None:
+    """Advance the shards' walks a block each, so that every device has work queued."""
+    for _ in zip_longest(*walks):
+        pass
