@@ -1,0 +1,240 @@
+"""Triton kernels over whole class rows: normalising, finishing the gradient, and the update."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mpsoftmax.core.ops import TINY_SQUARE
+from mpsoftmax.kernels.rules import SGD, Update
+
+_TINY_SQUARE = tl.constexpr(TINY_SQUARE)
+
+
+class RowBlock(NamedTuple):
+    """Consecutive rows of `weight` from `first`, or those that `rows[first:]` lists."""
+
+    weight: Tensor
+    rows: Tensor | None
+    live: Tensor | None
+    first: int
+    size: int
+    normalize: bool
+
+
+class ExtraTerms(NamedTuple):
+    """What a gradient has besides the product: `sums[owners[class]]` and one row for all."""
+
+    owners: Tensor
+    sums: Tensor
+    uniform: Tensor | None
+
+
+def _launch(kernel: Any, block: RowBlock, *arguments: Any, **constants: Any) -> None:
+    width = block.weight.shape[1]
+    columns = triton.next_power_of_2(width)
+    rows = max(1, min(64, 2048 // columns))
+    kernel[(triton.cdiv(block.size, rows),)](
+        block.weight, block.rows, block.first, block.size, *arguments, WIDTH=width, ROWS=rows,
+        COLUMNS=columns, NORMALIZE=block.normalize, num_warps=max(4, min(16, columns // 512)),
+        **constants,
+    )  # fmt: skip
+
+
+@triton.jit
+def _inverse_norms(w: tl.tensor) -> tl.tensor:
+    squares = tl.sum(w * w, 1)[:, None]
+    return tl.where(squares > _TINY_SQUARE, tl.rsqrt(tl.maximum(squares, _TINY_SQUARE)), 0.0)
+
+
+@triton.jit
+def _locate(
+    rows: tl.tensor, first: tl.tensor, size: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """This program's places in the block, its columns, its offsets in the weight, and a mask."""
+    places = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    classes = first + places if rows is None else tl.load(rows + first + places, places < size, 0)
+    inside = (places < size) & (columns < WIDTH)
+    return places, columns, classes.to(tl.int64) * WIDTH + columns, inside
+
+
+@triton.jit(do_not_specialize=["first", "size"])
+def _operand(
+    weight: tl.tensor, rows: tl.tensor, first: tl.tensor, size: tl.tensor, out: tl.tensor,
+    stride: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    places, columns, at, inside = _locate(rows, first, size, WIDTH, ROWS, COLUMNS)
+    w = tl.load(weight + at, inside, 0.0)
+    if NORMALIZE:
+        w *= _inverse_norms(w)
+    tl.store(out + places * stride + columns, w, inside)
+
+
+def operand_rows(block: RowBlock, out: Tensor) -> Tensor:
+    """Gather, normalise and narrow in one pass."""
+    _launch(_operand, block, out, out.stride(0))
+    return out
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _sum_targets(
+    x: tl.tensor, factors: tl.tensor, targets: tl.tensor, owners: tl.tensor, sums: tl.tensor,
+    batch: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SCAN: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first row with each label adds up that label's rows, in order and without atomics."""
+    row = tl.program_id(0)
+    target = tl.load(targets + row)
+    if target >= 0:
+        earliest, latest = row, row
+        for start in range(0, batch, SCAN):
+            others = start + tl.arange(0, SCAN)
+            same = tl.load(targets + others, others < batch, -1) == target
+            earliest = tl.minimum(earliest, tl.min(tl.where(same, others, row)))
+            latest = tl.maximum(latest, tl.max(tl.where(same, others, row)))
+        if earliest == row:
+            columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+            total = tl.zeros((COLUMNS,), tl.float32)
+            for start in range(row, latest + 1, CHUNK):
+                members = start + tl.arange(0, CHUNK)
+                member = tl.load(targets + members, members < batch, -1) == target
+                if tl.max(member.to(tl.int32)) > 0:
+                    at = members[:, None].to(tl.int64) * WIDTH + columns[None, :]
+                    terms = tl.load(x + at, member[:, None] & (columns < WIDTH)[None, :], 0.0)
+                    total += tl.sum(terms * tl.load(factors + members, member, 0.0)[:, None], 0)
+            tl.store(sums + row.to(tl.int64) * WIDTH + columns, total, columns < WIDTH)
+            tl.store(owners + target, row)
+
+
+def sum_targets(x: Tensor, factors: Tensor, targets: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """`ExtraTerms`' owners and sums, for the terms `x[i] * factors[i]` of class `targets[i]`."""
+    (batch, width), sums = x.shape, torch.empty_like(x)
+    owners = torch.full((classes,), -1, dtype=torch.int32, device=x.device)
+    columns = min(512, triton.next_power_of_2(width))
+    grid = (batch, triton.cdiv(width, columns))
+    _sum_targets[grid](x, factors, targets, owners, sums, batch, width, columns, 1024, 32)
+    return owners, sums
+
+
+@triton.jit
+def _gradient(
+    w: tl.tensor, product: tl.tensor, owners: tl.tensor, sums: tl.tensor, uniform: tl.tensor,
+    columns: tl.tensor, rows_inside: tl.tensor, WIDTH: tl.constexpr, NORMALIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The gradient for `w`, given pointers to these rows' product and owners."""
+    inside = rows_inside & (columns < WIDTH)
+    gradient = tl.load(product, inside, 0.0).to(tl.float32)
+    owner = tl.load(owners, rows_inside, -1)
+    gradient += tl.load(sums + owner.to(tl.int64) * WIDTH + columns, inside & (owner >= 0), 0.0)
+    if uniform is not None:
+        gradient += tl.where(inside, tl.load(uniform + columns, columns < WIDTH, 0.0), 0.0)
+    if NORMALIZE:
+        inverse = _inverse_norms(w)
+        gradient = (gradient - w * (tl.sum(gradient * w, 1)[:, None] * inverse * inverse)) * inverse
+    return gradient
+
+
+@triton.jit
+def _real(live: tl.tensor, first: tl.tensor, size: tl.tensor, places: tl.tensor) -> tl.tensor:
+    real = places < size
+    if live is not None:
+        real &= tl.load(live + first + places, real, 0.0) > 0
+    return real
+
+
+@triton.jit(do_not_specialize=["first", "size"])
+def _finish(
+    weight: tl.tensor, rows: tl.tensor, first: tl.tensor, size: tl.tensor, live: tl.tensor,
+    product: tl.tensor, stride: tl.tensor, owners: tl.tensor, sums: tl.tensor, uniform: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NORMALIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    places, columns, at, inside = _locate(rows, first, size, WIDTH, ROWS, COLUMNS)
+    w = tl.load(weight + at, inside, 0.0)
+    mine, real = product + places * stride + columns, _real(live, first, size, places)
+    gradient = _gradient(
+        w, mine, owners + first + places, sums, uniform, columns, real, WIDTH, NORMALIZE
+    )
+    tl.store(mine, gradient, inside)
+
+
+def finish_gradient(block: RowBlock, product: Tensor, terms: ExtraTerms) -> None:
+    """Turn a float32 product into the gradient, in place."""
+    _launch(_finish, block, block.live, product, product.stride(0), *terms)
+
+
+@triton.jit(do_not_specialize=["first", "size"])
+def _update(
+    weight: tl.tensor, rows: tl.tensor, first: tl.tensor, size: tl.tensor, live: tl.tensor,
+    product: tl.tensor, stride: tl.tensor, owners: tl.tensor, sums: tl.tensor, uniform: tl.tensor,
+    operand: tl.tensor, scale: tl.tensor, go: tl.tensor, means: tl.tensor, squares: tl.tensor,
+    step_size: tl.tensor, root: tl.tensor, momentum: tl.tensor, decay: tl.tensor, gain: tl.tensor,
+    rate: tl.tensor, bound: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NORMALIZE: tl.constexpr,
+    NESTEROV: tl.constexpr,
+) -> None:  # fmt: skip
+    """Finish the gradient, step SGD or AdamW, and write the next step's operand rows."""
+    places, columns, at, inside = _locate(rows, first, size, WIDTH, ROWS, COLUMNS)
+    real = _real(live, first, size, places)
+    inside &= real
+    stepping = inside & (tl.full((ROWS, 1), tl.load(go), tl.float32) != 0)
+    w = tl.load(weight + at, inside, 0.0)
+    if means is not None:
+        mean = tl.load(means + at, inside, 0.0)
+    if squares is not None:
+        square = tl.load(squares + at, inside, 0.0)
+    mine = places * stride + columns
+    gradient = tl.load(scale) * _gradient(
+        w, product + mine, owners + first + places, sums, uniform, columns, real, WIDTH, NORMALIZE
+    )
+    if squares is not None:
+        # For AdamW, `momentum` and `gain` are 1 - beta1 and 1 - beta2, and `bound` is epsilon.
+        mean += (gradient - mean) * momentum
+        square += (gradient * gradient - square) * gain
+        tl.store(squares + at, square, stepping)
+        change = -tl.load(step_size) * mean / (tl.sqrt(square) / tl.load(root) + bound)
+        change -= rate * decay * w
+    else:
+        if bound is not None:
+            gradient = tl.clamp(gradient, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+        change = gain * (gradient + decay * w)
+        if means is not None:
+            mean = momentum * mean + change
+            change = change + momentum * mean if NESTEROV else mean
+        change *= rate
+    if means is not None:
+        tl.store(means + at, mean, stepping)
+    w = tl.where(stepping, w + change, w)
+    tl.store(weight + at, w, stepping)
+    if operand is not None:
+        tl.store(operand + mine, w * _inverse_norms(w) if NORMALIZE else w, inside)
+
+
+def rule_arguments(update: Update) -> tuple[Any, ...]:
+    """`update` as the kernel takes it, from `scale` on."""
+    rule, (means, squares) = update.rule, [*update.state, None, None][:2]
+    if isinstance(rule, SGD):
+        corrections: tuple[Tensor | None, ...] = (None, None)
+        numbers = (rule.momentum, rule.decay, rule.gain, rule.rate)
+        bound = float(rule.clip) or None
+    else:
+        corrections = rule.corrections()
+        numbers, bound = (1 - rule.beta1, rule.decay, 1 - rule.beta2, rule.lr), float(rule.eps)
+    return (update.scale, update.go, means, squares, *corrections, *map(float, numbers), bound)
+
+
+def update_rows(
+    block: RowBlock, product: Tensor, terms: ExtraTerms, operand: Tensor | None,
+    arguments: tuple[Any, ...], nesterov: bool,
+) -> None:  # fmt: skip
+    """`operand`, if given, has the product's row stride."""
+    _launch(
+        _update, block, block.live, product, product.stride(0), *terms, operand, *arguments,
+        NESTEROV=nesterov,
+    )  # fmt: skip

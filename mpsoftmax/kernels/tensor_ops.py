@@ -1,0 +1,163 @@
+"""The core's array verbs for torch tensors. None of them waits for a GPU, except `host`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from mpsoftmax.core.ops import TINY_SQUARE
+
+# Float32 elements of one block's logits or rows, whichever is larger.
+_BLOCK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
+
+
+class TensorOps:
+    xp = torch
+
+    where = staticmethod(torch.where)
+    cos = staticmethod(torch.cos)
+    sin = staticmethod(torch.sin)
+    arccos = staticmethod(torch.arccos)
+    log = staticmethod(torch.log)
+    sigmoid = staticmethod(torch.sigmoid)
+    softplus = staticmethod(torch.nn.functional.softplus)
+    log_add_exp = staticmethod(torch.logaddexp)
+    maximum = staticmethod(torch.maximum)
+    clip = staticmethod(torch.clamp)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def free_bytes(self) -> int:
+        if self.device.type != "cuda":
+            return psutil.virtual_memory().available
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
+    def block_size(self, batch: int, width: int) -> int:
+        elements = _BLOCK_ELEMENTS["cpu" if self.device.type == "cpu" else "gpu"]
+        return max(256, elements >> (max(batch, width) - 1).bit_length())
+
+    def index(self, host: np.ndarray) -> Tensor:
+        return torch.tensor(host, device=self.device)
+
+    def index_range(self, size: int) -> Tensor:
+        return torch.arange(size, device=self.device)
+
+    def index_sort(self, index: Tensor) -> Tensor:
+        return index.sort().values
+
+    def floats(self, index: Tensor) -> Tensor:
+        return index.float()
+
+    def host(self, a: Tensor) -> np.ndarray:
+        return a.to("cpu", copy=True).numpy()
+
+    def upload(self, host: np.ndarray, out: Tensor) -> None:
+        out.copy_(torch.from_numpy(np.require(host, np.float32, "CW")))
+
+    def fetch(self, a: Tensor) -> Tensor:
+        return a.to(self.device)
+
+    def empty(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: float) -> Tensor:
+        return torch.full(shape, value, dtype=torch.float32, device=self.device)
+
+    def stack(self, arrays: Sequence[Tensor]) -> Tensor:
+        return arrays[0][None] if len(arrays) == 1 else torch.stack(list(arrays))
+
+    def concat(self, arrays: Sequence[Tensor]) -> Tensor:
+        return arrays[0] if len(arrays) == 1 else torch.cat(list(arrays))
+
+    index_concat = concat
+
+    def columns(self, vectors: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(vectors), dim=1)
+
+    def split_columns(self, a: Tensor) -> list[Tensor]:
+        return list(a.unbind(-1))
+
+    def transpose(self, a: Tensor) -> Tensor:
+        return a.T.contiguous()
+
+    def copy(self, a: Tensor, out: Tensor) -> Tensor:
+        return out.copy_(a)
+
+    def exp(self, a: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.exp(a, out=out)
+
+    def inverse_root(self, a: Tensor) -> Tensor:
+        return torch.threshold(a, TINY_SQUARE, math.inf).rsqrt_()
+
+    def column_max(self, a: Tensor) -> Tensor:
+        return a.amax(0)
+
+    def column_sum(self, a: Tensor) -> Tensor:
+        return a.sum(0, dtype=torch.float32)
+
+    def row_dot(self, a: Tensor, b: Tensor, scratch: Tensor | None = None) -> Tensor:
+        return torch.mul(a, b, out=scratch).sum(1)
+
+    def inverse_norms(self, a: Tensor, scratch: Tensor | None = None) -> Tensor:
+        norms = torch.linalg.vector_norm(a, dim=1)
+        return torch.threshold_(norms, TINY_SQUARE**0.5, math.inf).reciprocal_()
+
+    def scale_rows(self, a: Tensor, factors: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.mul(a, factors[:, None], out=out)
+
+    def add_scaled_rows(
+        self, out: Tensor, a: Tensor, factors: Tensor, scratch: Tensor | None = None
+    ) -> None:
+        out.addcmul_(a, factors[:, None])
+
+    def matmul(
+        self, a: Tensor, b: Tensor, out: Tensor | None = None, *, flip: str = "",
+        add: bool = False, alpha: float = 1.0,
+    ) -> Tensor:  # fmt: skip
+        a, b = a.T if "a" in flip else a, b.T if "b" in flip else b
+        if out is None:
+            out = self.empty((a.shape[0], b.shape[1]))
+        if a.dtype == out.dtype:
+            return torch.addmm(out, a, b, beta=int(add), alpha=alpha, out=out)
+        if self.device.type == "cuda":
+            return torch.addmm(out, a, b, out.dtype, beta=int(add), alpha=alpha, out=out)
+        # Only CUDA has half-precision products with a float32 result.
+        return torch.addmm(out, a.float(), b.float(), beta=int(add), alpha=alpha, out=out)
+
+    def take(self, a: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.index_select(a, 0, rows, out=out)
+
+    def put(self, out: Tensor, rows: Tensor, values: Tensor) -> None:
+        out.index_copy_(0, rows, values)
+
+    def add_rows(self, out: Tensor, rows: Tensor, values: Tensor) -> None:
+        # Rows from outside add zero, spread out so that no row collects them all.
+        wrapped = rows % len(out)
+        values = torch.where((wrapped == rows)[:, None], values, 0)
+        # Each device has one form that adds repeated rows in a fixed order.
+        if self.device.type == "cuda":
+            out.index_put_((wrapped,), values, accumulate=True)
+        else:
+            out.index_add_(0, wrapped, values)
+
+    def hide(self, logits: Tensor, rows: Tensor) -> None:
+        wrapped = (rows % len(logits))[None]
+        hidden = logits.gather(0, wrapped).masked_fill_(wrapped == rows, -math.inf)
+        logits.scatter_(0, wrapped, hidden)
+
+    def top_k(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        top = scores.topk(k, dim=0)
+        return top.values, top.indices
+
+    def pick(self, a: Tensor, rows: Tensor) -> Tensor:
+        return a.gather(0, rows)
+
+    def offset(self, a: Tensor, amount: int) -> Tensor:
+        return a + amount
