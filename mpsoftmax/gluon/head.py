@@ -1,0 +1,254 @@
+"""`ShardedSoftmaxHead` as a Gluon block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mpsoftmax.core import loss
+from mpsoftmax.core.checkpoint import PathLike
+from mpsoftmax.core.margins import AdaFace, Margin
+from mpsoftmax.core.matrix import ClassMatrix
+from mpsoftmax.core.options import Options, dtype_name
+from mpsoftmax.core.partition import as_slice, consecutive
+from mpsoftmax.core.predict import checked_k, predict
+from mpsoftmax.core.team import Alone
+from mpsoftmax.gluon import inputs
+from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.parameter import StatisticsParameter, WholeParameter
+from mpsoftmax.gluon.store import ShardStore
+from mpsoftmax.gluon.symbol import SymbolForm
+
+
+class ShardedSoftmaxHead(mx.gluon.Block):
+    """A last layer and its cross-entropy, with the classes split over the contexts in `ctx`.
+
+    It takes and returns one array per context, or bare arrays if there is one context.
+    docs/reference.md lists the arguments.
+
+    >>> from mpsoftmax import ArcFace
+    >>> ctx = [mx.cpu(0), mx.cpu(1)]
+    >>> head = ShardedSoftmaxHead(1000, 16, ctx=ctx, margin=ArcFace())
+    >>> head.initialize()
+    >>> xs = [mx.nd.ones((4, 16), c) for c in ctx]
+    >>> [part.shape for part in head(xs, [mx.nd.arange(4, ctx=c) for c in ctx])]
+    [(4,), (4,)]
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_units: int,
+        ctx: Any = None,
+        *,
+        margin: Margin | None = None,
+        use_bias: bool = False,
+        normalize_embeddings: bool = True,
+        sample_rate: float = 1.0,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        engine: str = "auto",
+        compute_dtype: Any = None,
+        memory_budget: int | None = None,
+        seed: int | None = None,
+        prefix: str | None = None,
+    ) -> None:
+        super().__init__(prefix=prefix)
+        self._options = options = Options(
+            num_classes, in_units, margin, bool(use_bias), normalize_embeddings, sample_rate,
+            ignore_index, label_smoothing, engine, compute_dtype, memory_budget, seed,
+        )  # fmt: skip
+        if self.engine == "native" and options.compute_dtype == "bfloat16":
+            raise ValueError(
+                "compute_dtype='bfloat16' needs engine='triton': MXNet has no such product"
+            )
+        self.num_classes, self.in_units = options.num_classes, options.width
+        self._contexts = inputs.contexts_of(ctx)
+        self._store = ShardStore(options, self._contexts, self.prefix)
+        self._symbol_form = SymbolForm(self._store.pieces, self.prefix)
+        # What `save_parameters` writes, under these names.
+        self._saved: dict[str, Any] = {}
+        for role in self._store.pieces[0].parameters:
+            parameters = [piece.parameters[role] for piece in self._store.pieces]
+            self.params.update({parameter.name: parameter for parameter in parameters})
+            self._saved[role] = WholeParameter(parameters)
+        if isinstance(margin, AdaFace):
+            statistics = StatisticsParameter(f"{self.prefix}norm_statistics", self._store.pieces[0])
+            self.params.update({statistics.name: statistics})
+            self._saved["norm_statistics"] = statistics
+
+    @property
+    def engine(self) -> str:
+        """`"native"` or `"triton"`."""
+        return "triton" if self._options.engine == "triton" else "native"
+
+    def forward(self, embeddings: Any, labels: Any) -> Any:
+        """Each sample's loss, for (..., D) embeddings and (...) labels on each context."""
+        store, recording = self._store, mx.autograd.is_recording()
+        training = mx.autograd.is_training()
+        xs = inputs.embedding_parts(embeddings, self._contexts, self._options)
+        with mx.autograd.pause():
+            all_labels = inputs.host_labels(labels, xs, self._contexts, self._options)
+        # Under `record`, these casts and reshapes carry the gradient back.
+        flat = [self._rows(x) for x in xs if x.size]
+        grad_req = store.grad_req() if recording else "null"
+        outputs = (
+            self._losses(flat, all_labels, self._dtype(xs), training, grad_req) if flat else []
+        )
+        losses = _with_empty_parts(xs, outputs, (), "float32")
+        return losses if isinstance(embeddings, list | tuple) else losses[0]
+
+    def _losses(
+        self, xs: list[Any], labels: np.ndarray, dtype: str, training: bool, grad_req: str
+    ) -> list[Any]:
+        store, recording, learning = self._store, mx.autograd.is_recording(), grad_req != "null"
+        parts = [as_slice(rows) for rows in consecutive(len(x) for x in xs)]
+        with mx.autograd.pause():
+            if learning:
+                store.begin_call()
+            shards, key = store.shards(), store.sampling().next_key(training)
+            request = loss.Request(dtype, training, recording, learning, key, self._statistics())
+            shard_labels = [shard.ops.index(labels) for shard in shards]
+            result = loss.forward(
+                shards, store.exchange, store.to_engine(xs), shard_labels, request
+            )
+            losses = self._scatter(result.losses, parts, xs)
+            if not recording:
+                return losses
+            gradients = self._scatter(result.gradient, parts, xs)
+            probes = [mx.nd.zeros_like(part) for part in losses]
+        for probe in probes:
+            probe.attach_grad(grad_req if learning else "write")
+        if learning:
+            store.record(result.calls, probes)
+        return [_attach(*part) for part in zip(losses, probes, xs, gradients, strict=True)]
+
+    def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
+        """The `k` best classes of each row and their logits, without the margin."""
+        store, k = self._store, checked_k(k, self._options)
+        xs = inputs.embedding_parts(embeddings, self._contexts, self._options)
+        with mx.autograd.pause():
+            flat = [self._rows(x) for x in xs if x.size]
+            found: list[list[Any]] = [[], []]
+            if flat:
+                parts = [as_slice(rows) for rows in consecutive(len(x) for x in flat)]
+                best = predict(
+                    store.shards(), store.exchange, store.to_engine(flat), k, self._dtype(xs)
+                )
+                found = [self._scatter(array, parts, flat) for array in best]
+            classes = _with_empty_parts(xs, found[0], (k,), "int64")
+            scores = _with_empty_parts(xs, found[1], (k,), "float32")
+        return (
+            (classes, scores) if isinstance(embeddings, list | tuple) else (classes[0], scores[0])
+        )
+
+    def symbol(self, data: Any, label: Any) -> Any:
+        """Each sample's loss as a Symbol, for (B, D) `data`. A bad label gives a NaN loss."""
+        return self._symbol_form.loss(data, label)
+
+    @property
+    def group2ctxs(self) -> dict[str, Any]:
+        """Where `symbol`'s groups go, for `mx.mod.Module`."""
+        return self._symbol_form.group2ctxs()
+
+    def get_weight(self) -> np.ndarray:
+        """The whole (C, D) matrix, on the host."""
+        return self._matrix().get("weight")
+
+    def set_weight(self, weight: Any) -> None:
+        self._matrix().set("weight", _on_host(weight))
+
+    def get_bias(self) -> np.ndarray:
+        return self._matrix().get("bias")
+
+    def set_bias(self, bias: Any) -> None:
+        self._matrix().set("bias", _on_host(bias))
+
+    def save(self, directory: PathLike) -> None:
+        """Write a checkpoint that loads on any shard count, in either framework."""
+        with mx.autograd.pause():
+            self._matrix().save(directory)
+
+    def load(self, directory: PathLike, *, allow_fewer_classes: bool = False) -> None:
+        """With `allow_fewer_classes`, a smaller head's checkpoint fills the first classes."""
+        for parameter in self.params.values():
+            if parameter._data is None:
+                parameter.initialize()
+        with mx.autograd.pause():
+            self._matrix().load(directory, allow_fewer_classes)
+
+    def load_parameters(self, filename: str, ctx: Any = None, *args: Any, **kwargs: Any) -> None:
+        # Gluon takes a file whose names have no dot for an older format, and then looks for
+        # the parameters by `collect_params`.
+        view = mx.gluon.Block(prefix="")
+        view._reg_params = view.params._params = self._saved
+        view.load_parameters(filename, ctx, *args, **kwargs)
+
+    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Any]:
+        return {f"{prefix}.{name}" if prefix else name: p for name, p in self._saved.items()}
+
+    def __repr__(self) -> str:
+        return (
+            f"ShardedSoftmaxHead({self.num_classes}, {self.in_units}, "
+            f"shards={len(self._contexts)}, margin={self._options.margin})"
+        )
+
+    def _rows(self, x: Any) -> Any:
+        x = x.astype("float32", copy=False)
+        return x if x.ndim == 2 else mx.nd.reshape(x, (-1, self.in_units))
+
+    def _dtype(self, xs: list[Any]) -> str:
+        # MXNet's float16 products have no float32 result, so its own operators use float32.
+        if self.engine == "native":
+            return "float32"
+        return self._options.product_dtype(dtype_name(xs[0].dtype))
+
+    def _scatter(self, array: Any, parts: list[slice], like: list[Any]) -> list[Any]:
+        pairs = zip(parts, like, strict=True)
+        return [self._store.from_engine(array[rows], x.context) for rows, x in pairs]
+
+    def _statistics(self) -> Any:
+        return self._saved["norm_statistics"].array if "norm_statistics" in self._saved else None
+
+    def _matrix(self) -> ClassMatrix:
+        self._store.settle()
+        return ClassMatrix(
+            self._store.shards(), Alone(), self._store.sampling(), self._statistics()
+        )
+
+
+def _attach(losses: Any, probe: Any, x: Any, gradient: Any) -> Any:
+    """`losses`, plus zeros that give `x` its finished gradient and `probe` the upstream factor.
+
+    `autograd.Function` would lose `grad_req="add"`, and fails on a frozen trunk.
+    """
+    ones = mx.nd.ones((x.shape[1], 1), x.context)
+    linear = mx.nd.reshape(mx.nd.linalg.gemm2(x * gradient, ones), (-1,))
+    return losses + probe + (linear - mx.nd.stop_gradient(linear))
+
+
+def _with_empty_parts(xs: list[Any], outputs: list[Any], last: tuple[int, ...], dtype: str) -> Any:
+    """One result per device in its input's shape, given those of the devices that had rows."""
+    remaining, results = iter(outputs), []
+    for x in xs:
+        shape = (*x.shape[:-1], *last)
+        if x.size:
+            results.append(
+                next(remaining) if x.ndim == 2 else mx.nd.reshape(next(remaining), shape)
+            )
+        elif mx.autograd.is_recording():
+            results.append(_empty_loss(x, shape))
+        else:
+            results.append(mx.nd.empty(shape, x.context, dtype))
+    return results
+
+
+def _empty_loss(x: Any, shape: tuple[int, ...]) -> Any:
+    leaf = mx.nd.empty(shape, x.context)
+    leaf.attach_grad()
+    return leaf + 0
+
+
+def _on_host(value: Any) -> Any:
+    return value.asnumpy() if isinstance(value, mx.nd.NDArray) else value

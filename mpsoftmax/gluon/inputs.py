@@ -1,0 +1,66 @@
+"""Checks of the per-device arrays that the Gluon head is called with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpsoftmax.core import checks
+from mpsoftmax.core.options import Options, dtype_name
+from mpsoftmax.gluon.compat import mx
+
+
+def contexts_of(ctx: Any) -> list[mx.Context]:
+    if ctx is None:
+        return [mx.current_context()]
+    contexts = list(ctx) if isinstance(ctx, list | tuple) else [ctx]
+    if not contexts:
+        raise ValueError("ctx is empty: the head needs at least one context")
+    if not all(isinstance(context, mx.Context) for context in contexts):
+        raise TypeError(f"ctx must be an mx.Context or a list of them, not {ctx!r}")
+    return contexts
+
+
+def per_device(name: str, value: Any, contexts: Sequence[mx.Context]) -> list[Any]:
+    parts = list(value) if isinstance(value, list | tuple) else [value]
+    if len(parts) != len(contexts):
+        raise ValueError(
+            f"the head has {len(contexts)} contexts and needs as many arrays of {name}, "
+            f"not {len(parts)}"
+        )
+    for number, (part, ctx) in enumerate(zip(parts, contexts, strict=True)):
+        if not isinstance(part, mx.nd.NDArray):
+            raise TypeError(f"{name}[{number}] must be an NDArray, not {type(part).__name__}")
+        if part.context != ctx:
+            raise ValueError(f"{name}[{number}] is on {part.context}, and must be on {ctx}")
+    return parts
+
+
+def embedding_parts(value: Any, contexts: Sequence[mx.Context], options: Options) -> list[Any]:
+    parts = per_device("embeddings", value, contexts)
+    for part in parts:
+        checks.embedding_shape(part.shape, options.width)
+        options.product_dtype(dtype_name(part.dtype))
+    return parts
+
+
+def host_labels(
+    value: Any, embeddings: list[Any], contexts: Sequence[mx.Context], options: Options
+) -> np.ndarray:
+    """The batch's checked int64 labels. This is a step's one wait for the devices."""
+    parts = per_device("labels", value, contexts)
+    for part, x in zip(parts, embeddings, strict=True):
+        checks.label_shape(part.shape, x.shape)
+    parts = [part for part in parts if part.size]
+    if not parts:
+        return np.zeros(0, np.int64)
+    names = {dtype_name(part.dtype) for part in parts}
+    for name in names:
+        checks.label_type(name, options.num_classes)
+    wide = "float64" if any(name.startswith("float") for name in names) else "int64"
+    flat = [part.reshape((-1,)).astype(wide, copy=False).copyto(mx.cpu()) for part in parts]
+    labels = mx.nd.concat(*flat, dim=0).asnumpy()
+    checks.label_values(labels, options.num_classes, options.ignore_index)
+    return labels.astype(np.int64)

@@ -1,0 +1,190 @@
+"""The core's array verbs for MXNet. Index arrays stay on the host, where labels are checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+
+from mpsoftmax.core.ops import TINY_SQUARE, Array
+from mpsoftmax.gluon.compat import mx
+
+nd = mx.nd
+# Elements of one block's logits or rows, whichever is larger: a CPU wants them in its cache, and
+# a GPU wants few operators.
+CPU_BLOCK_ELEMENTS = 2**19
+GPU_BLOCK_ELEMENTS = 2**27
+
+
+class ElementwiseOps:
+    """The verbs that NDArrays and Symbols share."""
+
+    def __init__(self, operators: Any) -> None:
+        self._f = operators
+        self.where, self.clip, self.maximum = operators.where, operators.clip, operators.maximum
+        self.cos, self.sin, self.arccos = operators.cos, operators.sin, operators.arccos
+        self.log, self.sigmoid = operators.log, operators.sigmoid
+
+    def inverse_root(self, a: Array) -> Array:
+        return self._f.rsqrt(self.maximum(a, TINY_SQUARE)) * (a > TINY_SQUARE)
+
+    def softplus(self, a: Array) -> Array:
+        # MXNet's own `softrelu` is negative at -20.
+        return self._f.relu(a) + self._f.log1p(self._f.exp(-self._f.abs(a)))
+
+    def log_add_exp(self, a: Array, b: Array) -> Array:
+        return self.maximum(a, b) + self._f.log1p(self._f.exp(-self._f.abs(a - b)))
+
+
+def is_gpu(ctx: mx.Context) -> bool:
+    return bool(ctx.device_type == "gpu")
+
+
+class NDArrayOps(ElementwiseOps):
+    """`linalg`'s products and, on a CPU, sums written as products are chosen for speed: `dot` and
+    `sum` borrow scratch space that the CPU contexts share, and so wait for each other."""
+
+    xp = np
+    index_range = staticmethod(np.arange)
+    index_sort = staticmethod(np.sort)
+    index_concat = staticmethod(np.concatenate)
+
+    def __init__(self, ctx: mx.Context) -> None:
+        super().__init__(nd)
+        self.ctx, self._gpu = ctx, is_gpu(ctx)
+        self._ones: Array = None
+
+    def free_bytes(self) -> int:
+        if self.ctx.device_type == "gpu":
+            return int(mx.context.gpu_memory_info(self.ctx.device_id)[0])
+        return psutil.virtual_memory().available
+
+    def block_size(self, batch: int, width: int) -> int:
+        elements = GPU_BLOCK_ELEMENTS if self._gpu else CPU_BLOCK_ELEMENTS
+        return max(256, elements >> (max(batch, width) - 1).bit_length())
+
+    def _from_host(self, host: np.ndarray, dtype: str) -> Array:
+        # Filling a GPU array directly would wait for that copy.
+        staged = nd.array(host, ctx=mx.cpu() if self._gpu else self.ctx, dtype=dtype)
+        return self.fetch(staged)
+
+    def index(self, host: np.ndarray) -> np.ndarray:
+        return host
+
+    def floats(self, index: np.ndarray) -> Array:
+        return self._from_host(index, "float32")
+
+    def host(self, a: Array) -> np.ndarray:
+        return a.asnumpy()
+
+    def upload(self, host: np.ndarray, out: Array) -> None:
+        out[:] = host
+
+    def fetch(self, a: Array) -> Array:
+        return a.as_in_context(self.ctx)
+
+    def empty(self, shape: tuple[int, ...], dtype: str = "float32") -> Array:
+        return nd.NDArray(nd.ndarray._new_alloc_handle(shape, self.ctx, True, np.dtype(dtype).type))
+
+    def full(self, shape: tuple[int, ...], value: float) -> Array:
+        return nd.full(shape, value, self.ctx)
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        return self.concat(arrays).reshape((len(arrays), *arrays[0].shape))
+
+    def concat(self, arrays: Sequence[Array]) -> Array:
+        return arrays[0] if len(arrays) == 1 else nd.concat(*arrays, dim=0)
+
+    def columns(self, vectors: Sequence[Array]) -> Array:
+        return nd.stack(*vectors, axis=1)
+
+    def split_columns(self, a: Array) -> list[Array]:
+        return nd.split(a, num_outputs=a.shape[-1], axis=a.ndim - 1, squeeze_axis=True)
+
+    def transpose(self, a: Array) -> Array:
+        return nd.transpose(a)
+
+    def copy(self, a: Array, out: Array) -> Array:
+        return a.copyto(out)
+
+    def exp(self, a: Array, out: Array = None) -> Array:
+        return nd.exp(a, out=out)
+
+    def column_max(self, a: Array) -> Array:
+        return nd.max(a, axis=0)
+
+    def _ones_of(self, size: int) -> Array:
+        if self._ones is None or len(self._ones) < size:
+            self._ones = self.full((size,), 1)
+        return self._ones[:size]
+
+    def column_sum(self, a: Array) -> Array:
+        if self._gpu:
+            return nd.sum(a, axis=0)
+        ones = self._ones_of(len(a)).reshape((1, -1))
+        return nd.linalg.gemm2(ones, a.reshape((len(a), -1))).reshape(a.shape[1:])
+
+    def row_dot(self, a: Array, b: Array, scratch: Array = None) -> Array:
+        products = nd.broadcast_mul(a, b, out=scratch)
+        if self._gpu:
+            return nd.sum(products, axis=1)
+        return nd.linalg.gemm2(products, self._ones_of(a.shape[1]).reshape((-1, 1))).reshape((-1,))
+
+    def inverse_norms(self, a: Array, scratch: Array = None) -> Array:
+        return self.inverse_root(self.row_dot(a, a, scratch))
+
+    def scale_rows(self, a: Array, factors: Array, out: Array = None) -> Array:
+        return nd.broadcast_mul(a, factors.reshape((-1, 1)), out=out)
+
+    def add_scaled_rows(self, out: Array, a: Array, factors: Array, scratch: Array = None) -> None:
+        out += self.scale_rows(a, factors, scratch)
+
+    def matmul(
+        self, a: Array, b: Array, out: Array = None, *, flip: str = "", add: bool = False,
+        alpha: float = 1.0,
+    ) -> Array:  # fmt: skip
+        how = {"transpose_a": "a" in flip, "transpose_b": "b" in flip, "alpha": alpha, "out": out}
+        return nd.linalg.gemm(a, b, out, **how) if add else nd.linalg.gemm2(a, b, **how)
+
+    def take(self, a: Array, rows: np.ndarray, out: Array = None) -> Array:
+        return nd.take(a, self._from_host(rows, "int64"), out=out)
+
+    def _scatter(self, out: Array, places: np.ndarray, values: Array) -> None:
+        indices = self._from_host(places, "int64")
+        nd._internal._scatter_set_nd(out, values, indices, shape=out.shape, out=out)
+
+    def put(self, out: Array, rows: np.ndarray, values: Array) -> None:
+        self._scatter(out, rows[None], values)
+
+    def add_rows(self, out: Array, rows: np.ndarray, values: Array) -> None:
+        inside = np.flatnonzero((rows >= 0) & (rows < len(out)))
+        if not len(inside):
+            return
+        rows = rows[inside]
+        values = values if len(inside) == len(values) else self.take(values, inside)
+        distinct, group = np.unique(rows, return_inverse=True)
+        if len(distinct) < len(rows):
+            # MXNet's scatters keep one of the repeated rows, or add them with atomics.
+            members = nd.one_hot(self._from_host(group, "int64"), len(distinct))
+            rows, values = distinct, self.matmul(members, values, flip="a")
+        self.put(out, rows, self.take(out, rows) + values)
+
+    def hide(self, logits: Array, rows: np.ndarray) -> None:
+        columns = np.flatnonzero((rows >= 0) & (rows < len(logits)))
+        if len(columns):
+            hidden = self.full(columns.shape, -math.inf)
+            self._scatter(logits, np.stack([rows[columns], columns]), hidden)
+
+    def top_k(self, scores: Array, k: int) -> tuple[Array, Array]:
+        values, rows = nd.topk(scores, axis=0, k=k, ret_typ="both", dtype="int64")
+        return values, rows
+
+    def pick(self, a: Array, rows: Array) -> Array:
+        columns = self._from_host(np.broadcast_to(np.arange(a.shape[1]), rows.shape), "int64")
+        return nd.gather_nd(a, nd.stack(rows, columns))
+
+    def offset(self, a: Array, amount: int) -> Array:
+        return a + amount

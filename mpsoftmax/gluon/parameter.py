@@ -1,0 +1,222 @@
+"""Gluon parameters that keep their own device, and one that stands for the whole matrix."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mpsoftmax.core.checks import host_array
+from mpsoftmax.core.initial import DEFAULT_STD, random_rows
+from mpsoftmax.core.margins import AdaFace
+from mpsoftmax.core.matrix import fill
+from mpsoftmax.core.ops import Array
+from mpsoftmax.core.partition import as_slice
+from mpsoftmax.gluon.compat import mx
+
+if TYPE_CHECKING:
+    from mpsoftmax.gluon.piece import Piece
+
+# MXNet's wheels cannot index an array of this many elements.
+ARRAY_LIMIT = 2**31
+
+# What Gluon passes as the initializer when the user has chosen none.
+_UNCHOSEN = (
+    inspect.signature(mx.gluon.Block.initialize).parameters["init"].default,
+    inspect.signature(mx.gluon.ParameterDict.initialize).parameters["init"].default,
+    None,
+)
+
+
+class ShardParameter(mx.gluon.Parameter):
+    """Some classes' rows of the weight or the bias. Whatever `ctx` it is given, it stays put."""
+
+    def __init__(self, name: str, role: str, shape: tuple[int, ...], piece: Piece) -> None:
+        self.role, self.piece = role, piece
+        super().__init__(name, shape=shape)
+
+    @property
+    def array(self) -> Array:
+        """The values themselves, in the engine's own kind of array."""
+        if self._data is None:
+            raise RuntimeError(f"{self.name} has not been initialized: call head.initialize()")
+        return self._data[0]
+
+    def initialize(
+        self,
+        init: Any = None,
+        ctx: Any = None,
+        default_init: Any = None,
+        force_reinit: bool = False,
+    ) -> None:
+        if self._data is not None and not force_reinit:
+            warnings.warn(
+                f"{self.name} is already initialized: pass force_reinit=True", stacklevel=2
+            )
+            return
+        self.allocate()
+        chosen = init or self.init or (default_init if self.role == "weight" else None)
+        if any(chosen is default for default in _UNCHOSEN):
+            chosen = None
+        self._draw(None if chosen is None else mx.init.create(chosen))
+
+    def _draw(self, init: Any) -> None:
+        shard = self.piece.shard
+        if init is None and self.role == "bias":
+            self.array[:] = 0
+        elif self.role == "weight" and (init is None or isinstance(init, mx.init.Xavier)):
+            std, uniform = DEFAULT_STD, False
+            if init is not None:
+                # The whole matrix's fans, so that the scale does not follow the shard's size.
+                fan_out, fan_in = shard.options.num_classes, shard.options.width
+                fan = {"in": fan_in, "out": fan_out, "avg": (fan_in + fan_out) / 2}[
+                    init.factor_type
+                ]
+                uniform = init.rnd_type == "uniform"
+                std = math.sqrt(init.magnitude / fan / (3 if uniform else 1))
+            seed = self.piece.store.sampling().seed
+            fill(shard, self.array, random_rows(seed, shard.classes, self.shape[1], std, uniform))
+        else:
+            values = mx.nd.zeros(self.shape)
+            init._init_weight(mx.init.InitDesc(self.name), values)
+            self.set_data(values)
+
+    def allocate(self) -> None:
+        """Make room for the values, which the caller then writes."""
+        self._ctx_list, self._data = [self.piece.ctx], [self.piece.shard.ops.empty(self.shape)]
+        self._init_grad()
+
+    def _init_grad(self) -> None:
+        self._grad = None
+        self.piece.forget()
+        if self.piece.stores_gradient:
+            super()._init_grad()
+
+    def _check_and_get(self, arrays: Any, ctx: Any) -> Any:
+        if arrays is None:
+            raise RuntimeError(f"{self.name} has not been initialized: call head.initialize()")
+        if ctx not in (None, list, self.piece.ctx):
+            raise RuntimeError(f"{self.name} lives on {self.piece.ctx} alone, not on {ctx}")
+        self.piece.store.settle()
+        return arrays if ctx is list else arrays[0]
+
+    @property
+    def grad_req(self) -> str:
+        return str(self._grad_req)
+
+    @grad_req.setter
+    def grad_req(self, request: str) -> None:
+        if self._data is not None:
+            self.piece.store.settle()
+        mx.gluon.Parameter.grad_req.fset(self, request)
+
+    def grad(self, ctx: Any = None) -> Any:
+        if self._data is not None and self.grad_req != "null":
+            self.piece.store.settle()
+            self.piece.expose_gradient()
+        return super().grad(ctx)
+
+    def list_grad(self) -> list[Any]:
+        return [self.grad()]
+
+    def zero_grad(self) -> None:
+        self.piece.store.settle(discard=True)
+        self.piece.forget()
+        super().zero_grad()
+
+    def set_data(self, data: Any) -> None:
+        self.piece.store.settle()
+        if isinstance(data, mx.nd.NDArray):
+            data = data.asnumpy()
+        self.piece.shard.ops.upload(host_array(self.name, data, self.shape), self.array)
+
+    def _load_init(self, data: Any, ctx: Any = None, **dtypes: Any) -> None:
+        values = host_array(self.name, data.asnumpy(), self.shape)
+        if self._data is None:
+            self.allocate()
+        self.set_data(values)
+
+    def _reduce(self) -> Any:
+        return mx.nd.array(self.piece.shard.ops.host(self.array))
+
+    def reset_ctx(self, ctx: Any) -> None:
+        """A shard keeps its device."""
+
+    def cast(self, dtype: Any) -> None:
+        """Weights stay float32."""
+
+    def list_ctx(self) -> list[Any]:
+        return [self.piece.ctx]
+
+
+class EngineParameter(ShardParameter):
+    """Rows that the Triton engine holds. `data()` copies them, and `set_data` writes through."""
+
+    def _check_and_get(self, arrays: Any, ctx: Any) -> Any:
+        super()._check_and_get(arrays, ctx)
+        copy = self._reduce().as_in_context(self.piece.ctx)
+        return [copy] if ctx is list else copy
+
+    def grad(self, ctx: Any = None) -> Any:
+        raise RuntimeError(
+            f"engine='triton' never stores the gradient of {self.name}: use ShardedTrainer to "
+            "clip and update, or engine='native' to read it"
+        )
+
+
+class StatisticsParameter(EngineParameter):
+    """AdaFace's running mean and deviation of the embeddings' lengths."""
+
+    def __init__(self, name: str, piece: Piece) -> None:
+        super().__init__(name, "norm_statistics", (2,), piece)
+        self._differentiable, self.grad_req = False, "null"
+
+    def _draw(self, init: Any) -> None:
+        self.set_data(AdaFace._INITIAL_STATISTICS)
+
+    def _init_grad(self) -> None:
+        """It has no gradient."""
+
+
+class WholeParameter:
+    """Stands for all pieces in `save_parameters` and `load_parameters`."""
+
+    def __init__(self, parameters: Sequence[ShardParameter]) -> None:
+        self._parameters = parameters
+        self._shape = (parameters[0].piece.shard.options.num_classes, *parameters[0].shape[1:])
+
+    def _reduce(self) -> Any:
+        if math.prod(self._shape) >= ARRAY_LIMIT:
+            raise ValueError(
+                f"MXNet cannot hold the head's {self._shape} weight in one array: use head.save"
+            )
+        return mx.nd.concat(*(parameter._reduce() for parameter in self._parameters), dim=0)
+
+    def _load_init(self, data: Any, ctx: Any = None, **dtypes: Any) -> None:
+        role = self._parameters[0].role
+        whole: np.ndarray = host_array(f"the head's stored {role}", data.asnumpy(), self._shape)
+        for parameter in self._parameters:
+            if parameter._data is None:
+                parameter.allocate()
+            parameter.set_data(whole[as_slice(parameter.piece.shard.classes)])
+
+
+_stock_zero_grad = mx.gluon.ParameterDict.zero_grad
+
+
+def _zero_grad(self: Any) -> None:
+    """Gluon's method clears arrays directly, and would miss a gradient that is not stored yet."""
+    others = mx.gluon.ParameterDict()
+    for name, parameter in self.items():
+        if isinstance(parameter, ShardParameter):
+            parameter.zero_grad()
+        else:
+            others.update({name: parameter})
+    _stock_zero_grad(others)
+
+
+mx.gluon.ParameterDict.zero_grad = _zero_grad
