@@ -1,0 +1,288 @@
+"""`ShardedSoftmaxHead` as a PyTorch module."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mpsoftmax.core import checks
+from mpsoftmax.core.checkpoint import PathLike
+from mpsoftmax.core.initial import random_rows
+from mpsoftmax.core.loss import Request
+from mpsoftmax.core.margins import AdaFace, Margin
+from mpsoftmax.core.matrix import ClassMatrix, SamplingState
+from mpsoftmax.core.options import Options
+from mpsoftmax.core.partition import as_slice, shard_ranges
+from mpsoftmax.core.predict import checked_k, predict
+from mpsoftmax.kernels.shard import TensorShard, engine_name, make_shard
+from mpsoftmax.torch import batch
+from mpsoftmax.torch.collectives import ranks_of
+from mpsoftmax.torch.function import Plan, ShardedLoss
+from mpsoftmax.torch.late import LateGradient
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+class ShardedSoftmaxHead(torch.nn.Module):
+    """A last layer and its cross-entropy, with the classes split over the ranks of a group.
+
+    Keep it outside `DistributedDataParallel`. Every rank calls each method, with its own rows.
+    docs/reference.md lists the arguments.
+
+    >>> from mpsoftmax import ArcFace
+    >>> head = ShardedSoftmaxHead(1000, 16, margin=ArcFace(), seed=0)
+    >>> head(torch.randn(4, 16), torch.tensor([3, 1, 4, 999]), reduction="none").shape
+    torch.Size([4])
+    """
+
+    bias: torch.nn.Parameter | None
+    class_range: Tensor
+    norm_statistics: Tensor | None
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_features: int,
+        *,
+        margin: Margin | None = None,
+        bias: bool = False,
+        normalize_embeddings: bool = True,
+        sample_rate: float = 1.0,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        engine: str = "auto",
+        compute_dtype: torch.dtype | str | None = None,
+        memory_budget: int | None = None,
+        seed: int | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        self._options = options = Options(
+            num_classes, in_features, margin, bool(bias), normalize_embeddings, sample_rate,
+            ignore_index, label_smoothing, engine, compute_dtype, memory_budget, seed,
+        )  # fmt: skip
+        checks.one_of("reduction", reduction, _REDUCTIONS)
+        self.num_classes, self.in_features = options.num_classes, options.width
+        self.reduction = reduction
+        self._ranks = ranks_of(process_group)
+        self._classes = shard_ranges(self.num_classes, self._ranks.size)[self._ranks.rank]
+        drawn = int(torch.randint(2**62, (), device="cpu")) if seed is None else options.seed
+        self._sampling = SamplingState(self._ranks.allgather(drawn)[0])
+        self._shard: TensorShard | None = None
+        self._late: Callable[[], LateGradient | None] | None = None
+        self._checked_range: tuple[int, int] | None = None
+
+        def empty(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=torch.float32, device=device)
+
+        self.weight = torch.nn.Parameter(empty(len(self._classes), self.in_features))
+        self.register_parameter(
+            "bias", torch.nn.Parameter(empty(len(self._classes))) if bias else None
+        )
+        self.register_buffer("class_range", empty(2).long())
+        self.register_buffer("norm_statistics", empty(2) if isinstance(margin, AdaFace) else None)
+        if not self.weight.is_meta:
+            self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for rows, values in random_rows(self._sampling.seed, self._classes, self.in_features):
+            self.weight[as_slice(rows, self._classes.start)] = torch.from_numpy(values)
+        self.class_range.copy_(torch.tensor([self._classes.start, self._classes.stop]))
+        if self.bias is not None:
+            self.bias.zero_()
+        if self.norm_statistics is not None:
+            self.norm_statistics.copy_(torch.tensor(AdaFace._INITIAL_STATISTICS))
+
+    @property
+    def engine(self) -> str:
+        """`"native"` or `"triton"`: what runs on the head's present device."""
+        return engine_name(self._options.engine, self.weight.device)
+
+    @torch.compiler.disable
+    def forward(self, embeddings: Tensor, labels: Tensor, reduction: str | None = None) -> Tensor:
+        """The loss of this rank's (..., D) embeddings and (...) labels.
+
+        `"mean"` and `"sum"` cover all ranks' rows, and `"none"` gives this rank's.
+        """
+        options, reduction, late = self._options, reduction or self.reduction, self._late_gradient()
+        recording = torch.is_grad_enabled()
+        learning = recording and any(
+            p is not None and p.requires_grad for p in (self.weight, self.bias)
+        )
+        if late is not None:
+            late.check_finished_steps(options)
+
+        def describe() -> batch.LocalBatch:
+            self._check_range()
+            checks.one_of("reduction", reduction, _REDUCTIONS)
+            rows = batch.check_embeddings(embeddings, options, self.weight.device)
+            batch.check_labels(labels, embeddings, options)
+            mode = self.training + 2 * recording + 4 * learning + 8 * _REDUCTIONS.index(reduction)
+            wants = recording and embeddings.requires_grad
+            return batch.LocalBatch(rows, wants, labels.is_floating_point(), mode)
+
+        whole = batch.agree(self._ranks, describe)
+        x = embeddings.reshape(-1, options.width).float()
+        if whole.wants_gradient and not x.requires_grad:
+            # The other ranks' backward passes need this one's.
+            x = x.detach().requires_grad_()
+        if not any(whole.sizes):
+            nothing = x.sum(1).reshape(embeddings.shape[:-1])
+            return nothing if reduction == "none" else getattr(nothing, reduction)()
+
+        shard, late = self._bound_shard(), late if learning else None
+        exchange = self._ranks.exchange(shard.ops, whole.sizes)
+        wide = labels.reshape(-1).to(torch.float64 if whole.float_labels else torch.int64)
+        all_labels, good = self._checked_labels(exchange.share(wide.detach())[0], late)
+        request = Request(
+            batch.product_dtype(embeddings, options), self.training, whole.wants_gradient,
+            learning, self._sampling.next_key(self.training), self.norm_statistics,
+        )  # fmt: skip
+        plan = Plan(shard, self._ranks, exchange, all_labels, request, reduction)
+        with torch.autocast(x.device.type, enabled=False):
+            if late is None:
+                loss = ShardedLoss.apply(plan, x, self.weight, self.bias, None)
+            else:
+                probe = x.new_empty(len(all_labels)).requires_grad_()
+                probe.register_hook(lambda upstream: late.add(plan.call, upstream, good))
+                loss = ShardedLoss.apply(plan, x, None, None, probe)
+        if good is not None:
+            loss = loss + good.float().log_().mul_(0)
+        return loss.reshape(embeddings.shape[:-1]) if reduction == "none" else loss
+
+    def _checked_labels(
+        self, labels: Tensor, late: LateGradient | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The labels as int64, and whether they are good if only the device knows yet."""
+        num_classes, ignore_index = self._options.num_classes, self._options.ignore_index
+        if late is None or not batch.reading_waits(labels):
+            checks.label_values(labels.cpu().numpy(), num_classes, ignore_index)
+            return labels.long(), None
+        late.check_later(labels)
+        bad = checks.bad_labels(labels, num_classes, ignore_index)
+        if labels.is_floating_point():
+            labels = labels.masked_fill(bad, -1).long()
+        return labels, ~bad.any()
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def predict(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+        """The `k` best classes of each row and their logits, without the margin."""
+        options = self._options
+
+        def describe() -> batch.LocalBatch:
+            rows = batch.check_embeddings(embeddings, options, self.weight.device)
+            return batch.LocalBatch(rows, mode=-checked_k(k, options))
+
+        sizes, shard = batch.agree(self._ranks, describe).sizes, self._bound_shard()
+        x, shape = embeddings.reshape(-1, options.width).float(), (*embeddings.shape[:-1], k)
+        if not any(sizes):
+            return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape)
+        dtype = batch.product_dtype(embeddings, options)
+        with torch.autocast(x.device.type, enabled=False):
+            classes, scores = predict([shard], self._ranks.exchange(shard.ops, sizes), x, k, dtype)
+        return classes.reshape(shape), scores.reshape(shape)
+
+    def get_weight(self) -> np.ndarray:
+        """The whole (C, D) matrix, on the host."""
+        return self._matrix().get("weight")
+
+    def set_weight(self, weight: Any) -> None:
+        self._matrix().set("weight", _on_host(weight))
+
+    def get_bias(self) -> np.ndarray:
+        return self._matrix().get("bias")
+
+    def set_bias(self, bias: Any) -> None:
+        self._matrix().set("bias", _on_host(bias))
+
+    def save(self, directory: PathLike) -> None:
+        """Write a checkpoint that loads on any shard count, in either framework."""
+        self._matrix().save(directory)
+
+    def load(self, directory: PathLike, *, allow_fewer_classes: bool = False) -> None:
+        """With `allow_fewer_classes`, a smaller head's checkpoint fills the first classes."""
+        self._matrix().load(directory, allow_fewer_classes)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if (late := self._late_gradient()) is not None:
+            late.clear()
+
+    def extra_repr(self) -> str:
+        return f"{self.num_classes}, {self.in_features}, margin={self._options.margin}"
+
+    def _hand_gradient_to(self, late: LateGradient) -> None:
+        """For as long as `late` lives, backward passes go to it and no gradient is stored."""
+        self._late = weakref.ref(late)
+
+    def _late_gradient(self) -> LateGradient | None:
+        return None if self._late is None else self._late()
+
+    def _bound_shard(self) -> TensorShard:
+        """The engine, pointed at the parameters as they are now."""
+        weight, late = self.weight, self._late_gradient()
+        if weight.dtype != torch.float32 or not weight.is_contiguous():
+            raise TypeError(f"the head's weight must stay contiguous float32, not {weight.dtype}")
+        if self._shard is None or self._shard.device != weight.device:
+            self._shard = make_shard(self.engine, weight.device, self._classes, self._options)
+        if late is not None:
+            self._shard.copies_to_come = late.state_copies
+        self._shard.weight = weight.detach()
+        self._shard.bias = None if self.bias is None else self.bias.detach()
+        return self._shard
+
+    def _matrix(self) -> ClassMatrix:
+        shard = TensorShard(self.weight.device, self._classes, self._options)
+        shard.weight = self.weight.detach()
+        shard.bias = None if self.bias is None else self.bias.detach()
+        return ClassMatrix([shard], self._ranks, self._sampling, self.norm_statistics)
+
+    def _check_range(self) -> None:
+        """DDP would overwrite every shard with rank 0's, and this buffer with it."""
+        if self._ranks.size == 1:
+            return
+        seen = (id(self.class_range), self.class_range._version)
+        if seen != self._checked_range and self.class_range[0] != self._classes.start:
+            raise ValueError(
+                f"rank {self._ranks.rank}'s shard was overwritten with another rank's: keep the "
+                "head outside DistributedDataParallel"
+            )
+        self._checked_range = seen
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        mine = [self._classes.start, self._classes.stop]
+        stored = state_dict.get(prefix + "class_range")
+        if stored is not None and stored.tolist() != mine:
+            raise ValueError(
+                f"the state dict holds classes {stored.tolist()}, and this rank holds {mine}: "
+                "use head.save and head.load to change the number of ranks"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Follow a parent to another device, but stay float32 when it is cast."""
+
+        def move_only(tensor: Tensor) -> Tensor:
+            trial = fn(tensor.new_empty(0))
+            return fn(tensor) if trial.dtype == tensor.dtype else tensor.to(trial.device)
+
+        self._shard = None
+        return super()._apply(move_only, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no optimizer, and builds its own engine."""
+        return {**super().__getstate__(), "_shard": None, "_late": None}
+
+
+def _on_host(value: Any) -> Any:
+    return value.detach().float().cpu().numpy() if isinstance(value, Tensor) else value

@@ -1,0 +1,131 @@
+"""Optimizers that update the head a block at a time, and never store its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsoftmax.core.checks import real_number
+from mpsoftmax.kernels.rules import SGD, AdamW, Update
+from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.late import LateGradient
+
+
+class _ShardOptimizer(torch.optim.Optimizer):
+    # GradScaler then hands over its scale and overflow flag, and does not wait for the GPU.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, head: ShardedSoftmaxHead, defaults: dict[str, Any], states: int) -> None:
+        if not isinstance(head, ShardedSoftmaxHead):
+            raise TypeError(
+                f"{type(self).__name__} takes the ShardedSoftmaxHead itself, not a "
+                f"{type(head).__name__}"
+            )
+        for name in ("lr", "weight_decay"):
+            real_number(name, defaults[name], 0)
+        self._head, self._late = head, LateGradient(head.weight.device, states)
+        super().__init__([*head.parameters(), self._late.stand_in], defaults)
+        head._hand_gradient_to(self._late)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise ValueError(f"{type(self).__name__} updates only its head: use another optimizer")
+        super().add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._late.clear()
+        self._head.weight.grad = None
+        if self._head.bias is not None:
+            self._head.bias.grad = None
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Apply and use up the backward passes since the last step."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        head, late = self._head, self._late
+        if any(p.grad is not None for p in head.parameters()):
+            raise ValueError(
+                f"the head's parameters have a stored gradient, which {type(self).__name__} would "
+                "drop: if they are used outside the head, train them with a torch.optim optimizer"
+            )
+        if backwards := late.backwards():
+            with torch.no_grad(), torch.autocast(head.weight.device.type, enabled=False):
+                scale, go = self._scale_and_go()
+                weight, bias = (
+                    self._update(p, scale, go) if p is not None and p.requires_grad else None
+                    for p in (head.weight, head.bias)
+                )
+                head._bound_shard().step(backwards, weight, bias)
+            # Kernels write behind autograd's back.
+            torch.autograd.graph.increment_version(head.weight)
+        late.end_step()
+        return loss
+
+    def _scale_and_go(self) -> tuple[Tensor, Tensor]:
+        scale, good = self._late.stand_in.grad, self._late.labels_good
+        assert scale is not None
+        go = torch.ones_like(scale) if good is None else good.float()
+        if (loss_scale := getattr(self, "grad_scale", None)) is not None:
+            scale = scale / loss_scale.reshape(())
+        if (overflow := getattr(self, "found_inf", None)) is not None:
+            go = go * (overflow.reshape(()) == 0)
+        return scale, go
+
+    def _state(self, parameter: Tensor, name: str) -> Tensor:
+        if name not in self.state[parameter]:
+            self.state[parameter][name] = torch.zeros_like(parameter)
+        return self.state[parameter][name]
+
+    def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
+        raise NotImplementedError
+
+
+class ShardSGD(_ShardOptimizer):
+    """`torch.optim.SGD` for a head. With sampling, it touches only the sampled rows."""
+
+    def __init__(
+        self, head: ShardedSoftmaxHead, lr: float, momentum: float = 0.0,
+        weight_decay: float = 0.0, *, nesterov: bool = False,
+    ) -> None:  # fmt: skip
+        real_number("momentum", momentum, 0, above=nesterov)
+        defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
+        super().__init__(head, defaults, states=int(momentum > 0))
+
+    def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
+        group = self.param_groups[0]
+        rule = SGD(
+            group["momentum"], group["weight_decay"], 1, -float(group["lr"]), group["nesterov"]
+        )
+        state = [self._state(parameter, "momentum_buffer")] if group["momentum"] else []
+        return Update(rule, state, scale, go)
+
+
+class ShardAdamW(_ShardOptimizer):
+    """`torch.optim.AdamW` for a head. With sampling, it touches only the sampled rows.
+
+    The bias correction counts the optimizer's steps, not each row's.
+    """
+
+    def __init__(
+        self, head: ShardedSoftmaxHead, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8, weight_decay: float = 1e-2,
+    ) -> None:  # fmt: skip
+        real_number("eps", eps, 0, above=True)
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers in [0, 1), not {betas}")
+        defaults = dict(lr=lr, betas=tuple(betas), eps=eps, weight_decay=weight_decay)
+        super().__init__(head, defaults, states=2)
+
+    def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
+        group, state = self.param_groups[0], self.state[parameter]
+        state["step"] = state["step"].to(go.device) + go if "step" in state else go
+        rule = AdamW(
+            float(group["lr"]), *group["betas"], group["eps"], group["weight_decay"], state["step"]
+        )
+        return Update(
+            rule, [self._state(parameter, n) for n in ("exp_avg", "exp_avg_sq")], scale, go
+        )
