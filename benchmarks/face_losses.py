@@ -62,7 +62,7 @@ def main() -> None:
             loss = dense_arcface(embeddings, weight, labels, *config.margin, config.scale)
             optimizer.zero_grad()
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(weights, config.clip_norm or math.inf)
+            torch.nn.utils.clip_grad_norm_(trunk.parameters(), config.clip_norm or math.inf)
             optimizer.step()
             dense.append(loss.item())
 

@@ -2,9 +2,9 @@
 
     python -m benchmarks.face_step --rec train.rec --output face_step.json
 
-A step is the trunk's and the head's two passes, clipping at 5, and SGD with momentum. Ours is the
-step of `mpsoftmax train`, from uint8 images on the host. InsightFace's is put together from its
-own modules as its train_v2.py does, from images that are already on the device.
+A step is the trunk's and the head's two passes, clipping the trunk at 5, and SGD with momentum.
+Ours is the step of `mpsoftmax train`, from uint8 images on the host. InsightFace's is put together
+from its own modules as its train_v2.py does, from images that are already on the device.
 """
 
 import argparse

@@ -43,7 +43,7 @@ class RunConfig:
     lr: float = setting(0.1, "peak learning rate", least=0)
     momentum: float = setting(0.9, "of SGD", least=0, most=1)
     weight_decay: float = setting(5e-4, "on every trained weight", least=0)
-    clip_norm: float | None = setting(None, "bound on the norm of the mean gradient", above=0)
+    clip_norm: float | None = setting(None, "bound on the norm of the trunk's gradient", above=0)
     schedule: str = setting(
         "cosine", "decay after the warm-up", choices=("cosine", "polynomial", "step")
     )

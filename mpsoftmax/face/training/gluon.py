@@ -51,7 +51,8 @@ class GluonLearner:
         sgd = {"learning_rate": config.lr, "momentum": config.momentum, "wd": config.weight_decay}
         if self.precision == "float16":
             sgd["multi_precision"] = True
-        self._trainer = ShardedTrainer([self._trunk, self.head], "sgd", sgd)
+        # A trainer each, because only the trunk's gradient is clipped.
+        self._trainers = [ShardedTrainer(block, "sgd", sgd) for block in (self._trunk, self.head)]
         self._clip_norm = config.clip_norm
         self._reset_loss()
 
@@ -67,11 +68,13 @@ class GluonLearner:
                 total += loss.astype("float32").sum()
         rows = sum(len(batch.labels) for batch in batches)
         self._loss_rows += rows
-        self._trainer.set_learning_rate(lr)
-        self._trainer.allreduce_grads()
+        for trainer in self._trainers:
+            trainer.set_learning_rate(lr)
+            trainer.allreduce_grads()
         if self._clip_norm is not None:
-            self._trainer.clip_grad_norm(self._clip_norm * rows)
-        self._trainer.update(rows)
+            self._trainers[0].clip_grad_norm(self._clip_norm * rows)
+        for trainer in self._trainers:
+            trainer.update(rows)
         for parameter in self._accumulating:
             parameter.zero_grad()
 

@@ -1,6 +1,5 @@
 """The training step in PyTorch: a process for each device, with a trunk and a shard."""
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -14,7 +13,7 @@ from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.trunks.model import Embed, Model
 from mpsoftmax.face.trunks.torch import Trunk
 from mpsoftmax.run.devices import Devices
-from mpsoftmax.torch import ShardedSoftmaxHead, ShardSGD, clip_grad_norm_
+from mpsoftmax.torch import ShardedSoftmaxHead, ShardSGD
 
 
 def _precision(asked: str, on_gpu: bool) -> str:
@@ -49,9 +48,14 @@ class TorchLearner:
 
         sgd: Any = {"lr": config.lr, "momentum": config.momentum}
         sgd["weight_decay"] = config.weight_decay
-        trained = [parameter for parameter in self._trunk.parameters() if parameter.requires_grad]
-        self._optimizers = [torch.optim.SGD(trained, fused=True, **sgd), ShardSGD(self.head, **sgd)]
-        self._scaler = torch.amp.GradScaler(self._device.type, enabled=self.precision == "float16")
+        self._trained = [p for p in self._trunk.parameters() if p.requires_grad]
+        scaled = self.precision == "float16"
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=scaled)
+        self._optimizers = [
+            # Fused SGD leaves its momentum uninitialised if the scaler skips its first step.
+            torch.optim.SGD(self._trained, fused=None if scaled else True, **sgd),
+            ShardSGD(self.head, **sgd),
+        ]
         self._clip_norm = config.clip_norm
         self._losses: list[torch.Tensor] = []
 
@@ -61,11 +65,12 @@ class TorchLearner:
                 loss = self._loss(batch)
                 self._scaler.scale(loss / len(batches)).backward()
             self._losses.append(loss.detach())
-        overflowed = self._clip()
+        if self._clip_norm is not None:
+            self._scaler.unscale_(self._optimizers[0])
+            torch.nn.utils.clip_grad_norm_(self._trained, self._clip_norm)
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = lr
-            if not overflowed:
-                self._scaler.step(optimizer)
+            self._scaler.step(optimizer)
             optimizer.zero_grad()
         self._scaler.update()
 
@@ -75,15 +80,6 @@ class TorchLearner:
 
     def snapshot(self) -> tuple[Model, Embed]:
         return self._trunk.to_model(), self._trunk.embed
-
-    def _clip(self) -> bool:
-        """Whether float16 overflowed: clipping then spoils both optimizers' gradients."""
-        if self._clip_norm is None:
-            return False
-        for optimizer in self._optimizers:
-            self._scaler.unscale_(optimizer)
-        norm = clip_grad_norm_([self._trunk, self.head], self._clip_norm)
-        return self._scaler.is_enabled() and not math.isfinite(norm)
 
     def _loss(self, batch: Batch) -> torch.Tensor:
         pixels = self._upload(batch.images).permute(0, 3, 1, 2)

@@ -48,7 +48,7 @@ def dense_run(model, weight, steps, clip_norm):
             loss += F.cross_entropy(logits, labels) / len(batches)
         sgd.zero_grad()
         loss.backward()
-        assert torch.nn.utils.clip_grad_norm_(weights, clip_norm) > clip_norm
+        assert torch.nn.utils.clip_grad_norm_(trunk.parameters(), clip_norm) > clip_norm
         sgd.step()
         losses.append(loss.item())
     return losses, trunk.to_model().weights["fc.weight"], weight.detach().numpy()
