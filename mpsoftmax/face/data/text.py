@@ -7,7 +7,7 @@ from decimal import Decimal, InvalidOperation
 from itertools import chain, islice
 from pathlib import Path
 
-import charset_normalizer
+from mpsoftmax.run.text import text_encoding
 
 _is_comment = re.compile(r"#(?!N/A|[A-Z/0]+[!?])").match  # Not a spreadsheet's #DIV/0!
 _SAMPLE_LINES = 50
@@ -16,7 +16,7 @@ _LARGEST_NUMBER = 2**63 - 1
 
 def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield (line number, fields), without blank rows, comments and empty cells at either end."""
-    with open(path, encoding=_encoding(path), newline="") as file:
+    with open(path, encoding=text_encoding(path), newline="") as file:
         sample = [line.lstrip("\ufeff") for line in islice(file, _SAMPLE_LINES)]
         rows = csv.reader(chain(sample, file), delimiter=_separator(sample), skipinitialspace=True)
         try:
@@ -38,18 +38,6 @@ def _separator(sample: list[str]) -> str:
     found = [set(line.strip()) & set(marks) for line in sample if not _is_comment(line)]
     found = list(filter(None, found))
     return next((x for x in marks if 2 * sum(x in line for line in found) >= len(found)), " ")
-
-
-def _encoding(path: Path) -> str:
-    with open(path, "rb") as file:
-        if file.read(4) == b"PK\x03\x04":
-            raise ValueError(f"{path} is an archive or a workbook: unzip it, or save it as CSV")
-    match = charset_normalizer.from_path(
-        path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
-    ).best()
-    if match is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
-    return match.encoding
 
 
 def whole_number(text: str) -> int:
