@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mpsoftmax.core.margins import AdaFace, ArcFace, CombinedMargin, CosFace
 
 if TYPE_CHECKING:
+    from mpsoftmax.gluon.embedding import ShardedEmbedding
     from mpsoftmax.gluon.head import ShardedSoftmaxHead
     from mpsoftmax.gluon.trainer import ShardedTrainer
 
@@ -19,11 +20,16 @@ __all__ = [
     "ArcFace",
     "CombinedMargin",
     "CosFace",
+    "ShardedEmbedding",
     "ShardedSoftmaxHead",
     "ShardedTrainer",
 ]
 
-_GLUON_MODULES = {"ShardedSoftmaxHead": "head", "ShardedTrainer": "trainer"}
+_GLUON_MODULES = {
+    "ShardedEmbedding": "embedding",
+    "ShardedSoftmaxHead": "head",
+    "ShardedTrainer": "trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

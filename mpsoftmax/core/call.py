@@ -45,7 +45,7 @@ class Call:
     uniform_slope: Array = None
 
     def live(self, block: range) -> Array | None:
-        """1 for the block's real classes and 0 for a sample's spare places; None if all are real."""
+        """1 for the block's real classes and 0 for a sample's spare places; None without those."""
         if self.sample is None or self.sample.live is None:
             return None
         return self.sample.live[as_slice(block)]

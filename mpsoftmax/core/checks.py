@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,21 +66,28 @@ def label_type(dtype: str, num_classes: int) -> None:
         )
 
 
-def bad_labels(labels: Any, num_classes: int, ignore_index: int | None) -> Any:
-    """Mask of the labels that are no class. Works on NumPy arrays and torch tensors."""
-    bad = (labels < 0) | (labels >= num_classes) | (labels % 1 != 0)
-    return bad if ignore_index is None else bad & (labels != ignore_index)
+class Classes(NamedTuple):
+    """What a label or a token may be."""
 
+    number: int
+    ignore_index: int | None = None
+    noun: str = "label"
 
-def label_values(labels: np.ndarray, num_classes: int, ignore_index: int | None) -> None:
-    with np.errstate(invalid="ignore"):
-        rows = np.flatnonzero(bad_labels(labels, num_classes, ignore_index))
-    if len(rows):
-        value = float(labels[rows[0]])
-        raise ValueError(
-            f"label {int(labels[rows[0]]) if value.is_integer() else value} in row {rows[0]} of "
-            f"the batch is no class: labels must be whole numbers from 0 to {num_classes - 1}"
-        )
+    def bad(self, values: Any) -> Any:
+        """Mask of the values that are no class, for NumPy arrays and torch tensors."""
+        bad = values != values.clip(0, self.number - 1) // 1
+        return bad if self.ignore_index is None else bad & (values != self.ignore_index)
+
+    def check(self, values: np.ndarray) -> None:
+        with np.errstate(invalid="ignore"):
+            rows = np.flatnonzero(self.bad(values))
+        if len(rows):
+            value = values[rows[0]]
+            raise ValueError(
+                f"{self.noun} {int(value) if float(value).is_integer() else value} in row "
+                f"{rows[0]} of the batch is no class: {self.noun}s must be whole numbers from 0 "
+                f"to {self.number - 1}"
+            )
 
 
 def host_array(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:

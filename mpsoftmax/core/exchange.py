@@ -19,6 +19,9 @@ class Exchange(Protocol):
     def collect(self, parts: Sequence[Array]) -> Array:
         """A (B, ...) from each of this process's shards to (S, b, ...), in class order."""
 
+    def total(self, parts: Sequence[Array]) -> Array:
+        """The sum over the shards of what `collect` gives. It may overwrite `parts`."""
+
 
 class LocalExchange:
     """One process, which owns every row on its first shard's device."""
@@ -32,3 +35,9 @@ class LocalExchange:
 
     def collect(self, parts: Sequence[Array]) -> Array:
         return self.ops.stack([self.ops.fetch(part) for part in parts])
+
+    def total(self, parts: Sequence[Array]) -> Array:
+        total = parts[0]
+        for part in parts[1:]:
+            total += self.ops.fetch(part)
+        return total

@@ -19,7 +19,7 @@ _HEADROOM = 4096.0
 
 class Gradient(NamedTuple):
     weight: Array
-    bias: Array | None
+    bias: Array  # None without a bias
 
 
 class GradientWalk:
@@ -60,7 +60,7 @@ class GradientWalk:
         self.finish(block, out)
         return Gradient(out, bias)
 
-    def products(self, block: range, out: Array) -> Array | None:
+    def products(self, block: range, out: Array) -> Array:
         """Write the non-targets' terms to `out`, and return the bias's whole gradient."""
         ops = self.ops
         bias = None if self.shard.bias is None else ops.full((len(block), 1), 0)

@@ -11,7 +11,7 @@ import numpy as np
 from mpsoftmax.core.partition import as_slice, blocks_of, overlap
 
 DEFAULT_STD = 0.01
-# Each run of this many elements has its own random stream. Changing it changes every seed's weights.
+# Each run of this many elements has its own random stream. Every seed's weights depend on it.
 _STREAM_ELEMENTS = 2**18
 _STREAMS_AT_ONCE = 64
 

@@ -85,7 +85,7 @@ def forward(
         call.uniform_slope = uniform[0] if uniform else None
     if not pull:
         return Result(losses, None, calls)
-    gradient = _sum_over_shards(ops, exchange.collect([_gradient_part(*part) for part in parts]))
+    gradient = exchange.total([_gradient_part(*part) for part in parts])
     if inverse is not None:
         ops.add_scaled_rows(gradient, x, ops.row_dot(gradient, x) * -(options.scale**-2))
         return Result(losses, ops.scale_rows(gradient, inverse, gradient), calls)
@@ -102,10 +102,10 @@ def logit_operand(ops: Ops, options: Options, embeddings: Array) -> tuple[Array,
 
 def _begin(shard: Shard, x: Array, labels: Index, request: Request) -> tuple[Call, _Target]:
     ops, options, classes = shard.ops, shard.options, shard.classes
-    here = (labels >= classes.start) & (labels < classes.stop)
-    if options.ignore_index is not None:
-        here = here & (labels != options.ignore_index)
-    local = ops.xp.where(here, labels - classes.start, -1)
+    local = shard.rows_of(labels)
+    if options.ignore_index is not None and options.ignore_index in classes:
+        local = ops.xp.where(labels == options.ignore_index, -1, local)
+    here = local >= 0
     sample = None
     if request.training and options.sample_rate < 1:
         key = [*request.key, classes.start]
@@ -134,18 +134,14 @@ def _report(shard: Shard, call: Call, sums: Sums, target: _Target) -> Array:
     return ops.columns(columns)
 
 
-def _sum_over_shards(ops: Ops, parts: Array) -> Array:
-    return parts[0] if parts.shape[0] == 1 else ops.column_sum(parts)
-
-
 def _merge(ops: Ops, reports: Array) -> list[Array]:
     """The columns of the shards' (S, b, k) reports, merged."""
-    merged = ops.split_columns(_sum_over_shards(ops, reports))
     if reports.shape[0] == 1:
-        return merged
+        return ops.split_columns(reports[0])
     negs = ops.split_columns(reports)[0]
     top = ops.column_max(negs)
-    return [ops.log(ops.column_sum(ops.exp(negs - top.reshape((1, -1))))) + top, *merged[1:]]
+    neg = ops.log(ops.column_sum(ops.exp(negs - top.reshape((1, -1))))) + top
+    return [neg, *ops.split_columns(ops.column_sum(reports))[1:]]
 
 
 def _quality(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from mpsoftmax.core.checks import one_of, real_number, whole_number
+from mpsoftmax.core.checks import Classes, one_of, real_number, whole_number
 from mpsoftmax.core.margins import AdaFace, Margin
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -27,7 +27,7 @@ class Options:
     ignore_index: int | None = None
     label_smoothing: float = 0.0
     engine: str = "auto"
-    compute_dtype: str | None = None
+    compute_dtype: Any = None  # its name, once checked
     memory_budget: int | None = None
     seed: int | None = None
 
@@ -58,6 +58,10 @@ class Options:
             raise ValueError(f"a bias needs margin=None: {self.margin} works on cosines")
         if isinstance(self.margin, AdaFace) and not self.normalize_embeddings:
             raise ValueError("AdaFace reads embeddings' lengths: normalize_embeddings must be True")
+
+    @property
+    def labels(self) -> Classes:
+        return Classes(self.num_classes, self.ignore_index)
 
     @property
     def scale(self) -> float:

@@ -43,6 +43,11 @@ class Shard:
         self._budget: float | None = None
         self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
 
+    def rows_of(self, classes: Index) -> Index:
+        """Each class's row in this shard, or -1."""
+        rows = classes - self.classes.start
+        return self.ops.xp.where(rows < len(self.classes), rows.clip(-1), -1)
+
     def matrix(self, rows: int, columns: int, dtype: str) -> Array:
         """Room for an operand of the products."""
         return self.ops.empty((rows, columns), dtype)

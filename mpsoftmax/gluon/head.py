@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from mpsoftmax.core import loss
+from mpsoftmax.core.call import Backward
 from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.margins import AdaFace, Margin
 from mpsoftmax.core.matrix import ClassMatrix
 from mpsoftmax.core.options import Options, dtype_name
-from mpsoftmax.core.partition import as_slice, consecutive
 from mpsoftmax.core.predict import checked_k, predict
 from mpsoftmax.core.team import Alone
-from mpsoftmax.gluon import inputs
+from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.parameter import StatisticsParameter, WholeParameter
 from mpsoftmax.gluon.store import ShardStore
@@ -85,25 +85,19 @@ class ShardedSoftmaxHead(mx.gluon.Block):
 
     def forward(self, embeddings: Any, labels: Any) -> Any:
         """Each sample's loss, for (..., D) embeddings and (...) labels on each context."""
-        store, recording = self._store, mx.autograd.is_recording()
-        training = mx.autograd.is_training()
         xs = inputs.embedding_parts(embeddings, self._contexts, self._options)
         with mx.autograd.pause():
             all_labels = inputs.host_labels(labels, xs, self._contexts, self._options)
         # Under `record`, these casts and reshapes carry the gradient back.
         flat = [self._rows(x) for x in xs if x.size]
-        grad_req = store.grad_req() if recording else "null"
-        outputs = (
-            self._losses(flat, all_labels, self._dtype(xs), training, grad_req) if flat else []
-        )
-        losses = _with_empty_parts(xs, outputs, (), "float32")
+        outputs = self._losses(flat, all_labels, self._dtype(xs)) if flat else []
+        losses = attach.shaped(outputs, [(x.shape[:-1], x.context) for x in xs])
         return losses if isinstance(embeddings, list | tuple) else losses[0]
 
-    def _losses(
-        self, xs: list[Any], labels: np.ndarray, dtype: str, training: bool, grad_req: str
-    ) -> list[Any]:
-        store, recording, learning = self._store, mx.autograd.is_recording(), grad_req != "null"
-        parts = [as_slice(rows) for rows in consecutive(len(x) for x in xs)]
+    def _losses(self, xs: list[Any], labels: np.ndarray, dtype: str) -> list[Any]:
+        store, parts = self._store, [(len(x), x.context) for x in xs]
+        recording, training = mx.autograd.is_recording(), mx.autograd.is_training()
+        learning = recording and store.grad_req() != "null"
         with mx.autograd.pause():
             if learning:
                 store.begin_call()
@@ -113,16 +107,15 @@ class ShardedSoftmaxHead(mx.gluon.Block):
             result = loss.forward(
                 shards, store.exchange, store.to_engine(xs), shard_labels, request
             )
-            losses = self._scatter(result.losses, parts, xs)
+            losses = store.scatter(result.losses, parts)
             if not recording:
                 return losses
-            gradients = self._scatter(result.gradient, parts, xs)
-            probes = [mx.nd.zeros_like(part) for part in losses]
-        for probe in probes:
-            probe.attach_grad(grad_req if learning else "write")
-        if learning:
-            store.record(result.calls, probes)
-        return [_attach(*part) for part in zip(losses, probes, xs, gradients, strict=True)]
+            gradients, calls = store.scatter(result.gradient, parts), result.calls
+        losses = [attach.with_gradient(*part) for part in zip(losses, xs, gradients, strict=True)]
+        if not learning:
+            return losses
+        probes = store.record(losses, lambda piece, upstream: Backward(calls[piece], upstream))
+        return [part + probe for part, probe in zip(losses, probes, strict=True)]
 
     def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
         """The `k` best classes of each row and their logits, without the margin."""
@@ -132,13 +125,16 @@ class ShardedSoftmaxHead(mx.gluon.Block):
             flat = [self._rows(x) for x in xs if x.size]
             found: list[list[Any]] = [[], []]
             if flat:
-                parts = [as_slice(rows) for rows in consecutive(len(x) for x in flat)]
+                parts = [(len(x), x.context) for x in flat]
                 best = predict(
                     store.shards(), store.exchange, store.to_engine(flat), k, self._dtype(xs)
                 )
-                found = [self._scatter(array, parts, flat) for array in best]
-            classes = _with_empty_parts(xs, found[0], (k,), "int64")
-            scores = _with_empty_parts(xs, found[1], (k,), "float32")
+                found = [store.scatter(array, parts) for array in best]
+            layout = [((*x.shape[:-1], k), x.context) for x in xs]
+            classes, scores = (
+                attach.shaped(found[0], layout, "int64"),
+                attach.shaped(found[1], layout),
+            )
         return (
             (classes, scores) if isinstance(embeddings, list | tuple) else (classes[0], scores[0])
         )
@@ -204,10 +200,6 @@ class ShardedSoftmaxHead(mx.gluon.Block):
             return "float32"
         return self._options.product_dtype(dtype_name(xs[0].dtype))
 
-    def _scatter(self, array: Any, parts: list[slice], like: list[Any]) -> list[Any]:
-        pairs = zip(parts, like, strict=True)
-        return [self._store.from_engine(array[rows], x.context) for rows, x in pairs]
-
     def _statistics(self) -> Any:
         return self._saved["norm_statistics"].array if "norm_statistics" in self._saved else None
 
@@ -216,38 +208,6 @@ class ShardedSoftmaxHead(mx.gluon.Block):
         return ClassMatrix(
             self._store.shards(), Alone(), self._store.sampling(), self._statistics()
         )
-
-
-def _attach(losses: Any, probe: Any, x: Any, gradient: Any) -> Any:
-    """`losses`, plus zeros that give `x` its finished gradient and `probe` the upstream factor.
-
-    `autograd.Function` would lose `grad_req="add"`, and fails on a frozen trunk.
-    """
-    ones = mx.nd.ones((x.shape[1], 1), x.context)
-    linear = mx.nd.reshape(mx.nd.linalg.gemm2(x * gradient, ones), (-1,))
-    return losses + probe + (linear - mx.nd.stop_gradient(linear))
-
-
-def _with_empty_parts(xs: list[Any], outputs: list[Any], last: tuple[int, ...], dtype: str) -> Any:
-    """One result per device in its input's shape, given those of the devices that had rows."""
-    remaining, results = iter(outputs), []
-    for x in xs:
-        shape = (*x.shape[:-1], *last)
-        if x.size:
-            results.append(
-                next(remaining) if x.ndim == 2 else mx.nd.reshape(next(remaining), shape)
-            )
-        elif mx.autograd.is_recording():
-            results.append(_empty_loss(x, shape))
-        else:
-            results.append(mx.nd.empty(shape, x.context, dtype))
-    return results
-
-
-def _empty_loss(x: Any, shape: tuple[int, ...]) -> Any:
-    leaf = mx.nd.empty(shape, x.context)
-    leaf.attach_grad()
-    return leaf + 0
 
 
 def _on_host(value: Any) -> Any:

@@ -53,14 +53,18 @@ def host_labels(
     parts = per_device("labels", value, contexts)
     for part, x in zip(parts, embeddings, strict=True):
         checks.label_shape(part.shape, x.shape)
+    return host_classes(parts, options.labels)
+
+
+def host_classes(parts: list[Any], classes: checks.Classes) -> np.ndarray:
     parts = [part for part in parts if part.size]
     if not parts:
         return np.zeros(0, np.int64)
     names = {dtype_name(part.dtype) for part in parts}
     for name in names:
-        checks.label_type(name, options.num_classes)
+        checks.label_type(name, classes.number)
     wide = "float64" if any(name.startswith("float") for name in names) else "int64"
     flat = [part.reshape((-1,)).astype(wide, copy=False).copyto(mx.cpu()) for part in parts]
-    labels = mx.nd.concat(*flat, dim=0).asnumpy()
-    checks.label_values(labels, options.num_classes, options.ignore_index)
-    return labels.astype(np.int64)
+    values = mx.nd.concat(*flat, dim=0).asnumpy()
+    classes.check(values)
+    return values.astype(np.int64)

@@ -47,7 +47,7 @@ class NDArrayOps(ElementwiseOps):
     """`linalg`'s products and, on a CPU, sums written as products are chosen for speed: `dot` and
     `sum` borrow scratch space that the CPU contexts share, and so wait for each other."""
 
-    xp = np
+    xp: Any = np
     index_range = staticmethod(np.arange)
     index_sort = staticmethod(np.sort)
     index_concat = staticmethod(np.concatenate)
@@ -160,16 +160,17 @@ class NDArrayOps(ElementwiseOps):
         self._scatter(out, rows[None], values)
 
     def add_rows(self, out: Array, rows: np.ndarray, values: Array) -> None:
-        inside = np.flatnonzero((rows >= 0) & (rows < len(out)))
-        if not len(inside):
+        places = np.flatnonzero((rows >= 0) & (rows < len(out)))
+        if not len(places):
             return
-        rows = rows[inside]
-        values = values if len(inside) == len(values) else self.take(values, inside)
-        distinct, group = np.unique(rows, return_inverse=True)
-        if len(distinct) < len(rows):
-            # MXNet's scatters keep one of the repeated rows, or add them with atomics.
-            members = nd.one_hot(self._from_host(group, "int64"), len(distinct))
-            rows, values = distinct, self.matmul(members, values, flip="a")
+        places = places[np.argsort(rows[places], kind="stable")]
+        rows, values = rows[places], self.take(values, places)
+        # MXNet's scatters keep one of the repeated rows, or add them with atomics. So neighbours
+        # are added in pairs until no row repeats. One without a partner is doubled and halved.
+        while (repeats := np.append(rows[1:] == rows[:-1], False)).any():
+            left = np.flatnonzero((np.arange(len(rows)) - np.searchsorted(rows, rows)) % 2 == 0)
+            sums = self.take(values, left) + self.take(values, left + repeats[left])
+            rows, values = rows[left], self.scale_rows(sums, self.floats(0.5 + repeats[left] / 2))
         self.put(out, rows, self.take(out, rows) + values)
 
     def hide(self, logits: Array, rows: np.ndarray) -> None:

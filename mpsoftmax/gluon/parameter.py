@@ -35,6 +35,8 @@ _UNCHOSEN = (
 class ShardParameter(mx.gluon.Parameter):
     """Some classes' rows of the weight or the bias. Whatever `ctx` it is given, it stays put."""
 
+    _grad: Any
+
     def __init__(self, name: str, role: str, shape: tuple[int, ...], piece: Piece) -> None:
         self.role, self.piece = role, piece
         super().__init__(name, shape=shape)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpsoftmax.core.accumulation import sampled_gradient, sampled_rows, store_gradient
-from mpsoftmax.core.call import Backward
+from mpsoftmax.core.accumulation import Pass, sampled_gradient, sampled_rows, store_gradient
 from mpsoftmax.core.gradient import Gradient
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.shard import Shard, in_turn
@@ -30,7 +29,7 @@ class Piece:
     def __init__(self, store: ShardStore, ctx: mx.Context, shard: Shard, name: str) -> None:
         self.store, self.ctx, self.shard = store, ctx, shard
         self.stores_gradient = shard.options.sample_rate == 1
-        self.backwards: list[Backward] = []
+        self.backwards: list[Pass] = []
         # Whether a backward pass has run since the last step.
         self.fresh = False
         # For a stored gradient under sampling: the rows that it covers, or None for all.
@@ -71,7 +70,7 @@ class Piece:
         for parameter in self.trainable():
             parameter.array._fresh_grad = value
 
-    def receive(self, backwards: list[Backward], add: bool) -> Iterator[None]:
+    def receive(self, backwards: list[Pass], add: bool) -> Iterator[None]:
         """Take new backward passes, which replace the gradient unless `add`."""
         if not add:
             self.forget()
@@ -104,7 +103,7 @@ class Piece:
             if parameter._grad is None:
                 parameter._grad = [self.shard.ops.full(parameter.shape, 0)]
         if self.backwards:
-            rows, known = sampled_rows(self.backwards), self._stored_rows
+            rows, known = sampled_rows(self.shard, self.backwards), self._stored_rows
             self._stored_rows = None if rows is None or known is None else known + rows
             with mx.autograd.pause():
                 in_turn([self._store(add=True)])
@@ -113,7 +112,7 @@ class Piece:
         """The distinct rows to update, or None for all, and each trainable array's gradient."""
         ops, trainable = self.shard.ops, self.trainable()
         if not self.stores_gradient:
-            if trainable[0]._grad is None and self.backwards and sampled_rows(self.backwards):
+            if trainable[0]._grad is None and sampled_rows(self.shard, self.backwards):
                 rows, first_places, gradient = sampled_gradient(self.bound_shard(), self.backwards)
                 places = np.unique(first_places)
                 parts = {p.role: getattr(gradient, p.role) for p in trainable}

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mpsoftmax.core.call import Backward, Call
+from mpsoftmax.core.accumulation import Pass
 from mpsoftmax.core.exchange import LocalExchange
 from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options
-from mpsoftmax.core.partition import shard_ranges, split_evenly
+from mpsoftmax.core.partition import as_slice, consecutive, shard_ranges, split_evenly
 from mpsoftmax.core.shard import Shard, in_turn
 from mpsoftmax.gluon import parameter
 from mpsoftmax.gluon.compat import mx
@@ -24,7 +24,8 @@ from mpsoftmax.gluon.piece import Piece
 class _Recorded:
     """A call under `autograd.record`. Each probe's gradient is its rows' upstream factor."""
 
-    calls: list[Call]
+    # Makes a piece's pass from its number and the whole batch's upstream factors.
+    make_pass: Callable[[int, Array], Pass]
     probes: list[Any]
     add: bool
     reached: bool = False
@@ -48,6 +49,7 @@ class ShardStore:
 
     def _make_pieces(self, layout: list[tuple[int, range]], prefix: str) -> list[Piece]:
         options, triton = self.options, self.options.engine == "triton"
+        devices: list[Any]
         if triton:
             from mpsoftmax.gluon.triton_piece import TritonPiece, engine_device
 
@@ -88,12 +90,15 @@ class ShardStore:
 
         return to_engine(whole, self.pieces[0].shard.device)  # type: ignore[attr-defined]
 
-    def from_engine(self, array: Array, ctx: mx.Context) -> Any:
+    def scatter(self, array: Array, parts: Sequence[tuple[int, mx.Context]]) -> list[Any]:
+        """The reverse of `to_engine`, for parts of these sizes and contexts."""
+        slices = [array[as_slice(rows)] for rows in consecutive(size for size, _ in parts)]
+        pairs = zip(slices, (ctx for _, ctx in parts), strict=True)
         if self.options.engine != "triton":
-            return array.as_in_context(ctx)
+            return [rows.as_in_context(ctx) for rows, ctx in pairs]
         from mpsoftmax.gluon.triton_piece import from_engine
 
-        return from_engine(array, ctx)
+        return [from_engine(rows, ctx) for rows, ctx in pairs]
 
     def grad_req(self) -> str:
         asked = {p.grad_req for piece in self.pieces for p in piece.trainable()}
@@ -108,8 +113,13 @@ class ShardStore:
         for piece in self.pieces:
             piece.begin_call()
 
-    def record(self, calls: list[Call], probes: list[Any]) -> None:
-        self._recorded.append(_Recorded(calls, probes, self.grad_req() == "add"))
+    def record(self, outputs: list[Any], make_pass: Callable[[int, Array], Pass]) -> list[Any]:
+        """A probe for each output: a zero leaf that the caller adds to it."""
+        probes = [mx.nd.zeros(output.shape, output.context) for output in outputs]
+        for probe in probes:
+            probe.attach_grad(self.grad_req())
+        self._recorded.append(_Recorded(make_pass, probes, self.grad_req() == "add"))
+        return probes
 
     def settle(self, *, discard: bool = False) -> None:
         """Hand the backward passes that have run since the last time to the pieces."""
@@ -140,7 +150,7 @@ class ShardStore:
             passes = zip(counted, upstreams, strict=True)
             if piece.trainable():
                 walks.append(
-                    piece.receive([Backward(r.calls[number], u[number]) for r, u in passes], add)
+                    piece.receive([r.make_pass(number, u[number]) for r, u in passes], add)
                 )
         in_turn(walks)
 

@@ -38,7 +38,7 @@ class SymbolForm:
         return {self._group(node): self._pieces[node.start].ctx for node in nodes}
 
     def _spread(self, x: Any, pieces: range) -> list[Any]:
-        """`x` in each piece's group, by a tree. Its nodes need groups of their own, or they merge."""
+        """`x` in each piece's group, by a tree. Nodes without groups of their own would merge."""
         with mx.AttrScope(ctx_group=self._group(pieces)):
             x = sym.identity(x)
         return [leaf for child in self._children(pieces) for leaf in self._spread(x, child)] or [x]

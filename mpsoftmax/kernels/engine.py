@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from mpsoftmax.core.accumulation import Pass, split_passes
 from mpsoftmax.core.call import LIFT, Backward, Call, Exponentials, Workspace
 from mpsoftmax.core.gradient import GradientWalk
 from mpsoftmax.core.options import ITEM_BYTES, Options
@@ -96,13 +97,11 @@ class TritonShard(TensorShard):
     def walk(self, backwards: Sequence[Backward]) -> _KernelWalk:
         return _KernelWalk(self, backwards)
 
-    def step(
-        self, backwards: Sequence[Backward], weight: Update | None, bias: Update | None
-    ) -> None:
-        alone = len(backwards) == 1
-        unsampled = all(backward.call.sample is None for backward in backwards)
-        if weight is None or not (unsampled or (alone and bias is None)):
-            super().step(backwards, weight, bias)
+    def step(self, passes: Sequence[Pass], weight: Update | None, bias: Update | None) -> None:
+        backwards, lookups = split_passes(passes)
+        alone, unsampled = len(backwards) == 1, all(b.call.sample is None for b in backwards)
+        if weight is None or lookups or not (unsampled or (alone and bias is None)):
+            super().step(passes, weight, bias)
             return
         walk = self.walk(backwards)
         call = walk.lead

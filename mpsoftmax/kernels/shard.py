@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core.accumulation import (
+    Pass,
     sampled_gradient,
     sampled_rows,
+    split_passes,
     store_gradient,
     zero_gradient,
 )
-from mpsoftmax.core.call import Backward
 from mpsoftmax.core.gradient import Gradient
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice
@@ -33,39 +34,40 @@ class TensorShard(Shard):
         super().__init__(TensorOps(device), classes, options, share)
         self.device = device
 
-    def step(
-        self, backwards: Sequence[Backward], weight: Update | None, bias: Update | None
-    ) -> None:
-        """Apply the summed gradient of `backwards`. A frozen array has no update."""
-        for rows, gradient, first_places in self._gradients(backwards):
+    def step(self, passes: Sequence[Pass], weight: Update | None, bias: Update | None) -> None:
+        """Apply the summed gradient of `passes`. A frozen array has no update."""
+        for rows, gradient, first_places in self._gradients(passes):
             updates = zip((weight, bias), (self.weight, self.bias), gradient, strict=True)
             for update, array, part in updates:
                 if update is not None:
                     update.apply(array, part if first_places is None else part[first_places], rows)
 
-    def norm(self, backwards: Sequence[Backward], *, weight: bool, bias: bool) -> Tensor:
+    def norm(self, passes: Sequence[Pass], *, weight: bool, bias: bool) -> Tensor:
         """Of the summed gradient. It costs the gradient's product, which `step` does again."""
         norms = [
             torch.linalg.vector_norm(part)
-            for _, gradient, _ in self._gradients(backwards)
+            for _, gradient, _ in self._gradients(passes)
             for part, counted in zip(gradient, (weight, bias), strict=True)
             if counted
         ]
         return torch.linalg.vector_norm(torch.stack(norms))
 
     def _gradients(
-        self, backwards: Sequence[Backward]
+        self, passes: Sequence[Pass]
     ) -> Iterator[tuple[slice | Tensor, Gradient, Tensor | None]]:
         """Rows, their gradient, and where a repeated row's is, a part at a time."""
-        if sampled_rows(backwards) is not None:
-            rows, first_places, gradient = sampled_gradient(self, backwards)
+        losses, lookups = split_passes(passes)
+        if sampled_rows(self, passes) is not None:
+            rows, first_places, gradient = sampled_gradient(self, passes)
             yield rows, gradient, first_places
-        elif all(backward.call.sample is None for backward in backwards):
-            for block, gradient in self.walk(backwards):
+        elif losses and all(backward.call.sample is None for backward in losses):
+            for block, gradient in self.walk(losses):
+                for lookup in lookups:
+                    self.ops.add_rows(gradient.weight, lookup.rows - block.start, lookup.upstream)
                 yield as_slice(block), gradient, None
         else:
             gradient = zero_gradient(self, len(self.classes))
-            in_turn([store_gradient(self, backwards, gradient, add=True)])
+            in_turn([store_gradient(self, passes, gradient, add=True)])
             yield slice(None), gradient, None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import psutil
@@ -17,9 +18,9 @@ _BLOCK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
 
 
 class TensorOps:
-    xp = torch
+    xp: Any = torch
 
-    where = staticmethod(torch.where)
+    where: Any = staticmethod(torch.where)
     cos = staticmethod(torch.cos)
     sin = staticmethod(torch.sin)
     arccos = staticmethod(torch.arccos)
@@ -28,7 +29,7 @@ class TensorOps:
     softplus = staticmethod(torch.nn.functional.softplus)
     log_add_exp = staticmethod(torch.logaddexp)
     maximum = staticmethod(torch.maximum)
-    clip = staticmethod(torch.clamp)
+    clip: Any = staticmethod(torch.clamp)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -59,7 +60,7 @@ class TensorOps:
         return a.to("cpu", copy=True).numpy()
 
     def upload(self, host: np.ndarray, out: Tensor) -> None:
-        out.copy_(torch.from_numpy(np.require(host, np.float32, "CW")))
+        out.copy_(torch.from_numpy(np.require(host, np.float32, ["C", "W"])))
 
     def fetch(self, a: Tensor) -> Tensor:
         return a.to(self.device)

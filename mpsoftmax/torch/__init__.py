@@ -2,8 +2,11 @@
 
 from mpsoftmax.core.margins import AdaFace, ArcFace, CombinedMargin, CosFace
 from mpsoftmax.torch.clip import clip_grad_norm_
+from mpsoftmax.torch.embedding import ShardedEmbedding
+from mpsoftmax.torch.guard import StepGuard
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.optim import ShardAdamW, ShardSGD
+from mpsoftmax.torch.states import load_optimizer, save_optimizer
 
 __all__ = [
     "AdaFace",
@@ -12,6 +15,10 @@ __all__ = [
     "CosFace",
     "ShardAdamW",
     "ShardSGD",
+    "ShardedEmbedding",
     "ShardedSoftmaxHead",
+    "StepGuard",
     "clip_grad_norm_",
+    "load_optimizer",
+    "save_optimizer",
 ]

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core import checks
+from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.team import together
 from mpsoftmax.torch.collectives import OneRank, Ranks
+from mpsoftmax.torch.late import LateGradient
 
 
 class LocalBatch(NamedTuple):
@@ -67,6 +69,21 @@ def check_labels(labels: Tensor, embeddings: Tensor, options: Options) -> None:
     check_on_device("labels", labels, embeddings.device)
     checks.label_shape(labels.shape, embeddings.shape)
     checks.label_type(dtype_name(labels.dtype), options.num_classes)
+
+
+def share_classes(
+    exchange: Exchange, mine: Tensor, whole: GlobalBatch, classes: checks.Classes,
+    late: LateGradient | None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """The whole batch's labels as int64, and whether they are good if only the device knows yet."""
+    wide = mine.detach().reshape(-1).to(torch.float64 if whole.float_labels else torch.int64)
+    (labels,) = exchange.share(wide)
+    if late is None or not reading_waits(labels):
+        classes.check(labels.cpu().numpy())
+        return labels.long(), None
+    late.check_later(labels, classes)
+    bad = classes.bad(labels)
+    return labels.masked_fill(bad, -1).long() if whole.float_labels else labels, ~bad.any()
 
 
 def product_dtype(embeddings: Tensor, options: Options) -> str:

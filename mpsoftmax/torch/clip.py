@@ -50,7 +50,7 @@ def _head_norm(head: ShardedSoftmaxHead) -> Tensor:
         bias = head.bias is not None and head.bias.requires_grad
         with torch.autocast(shard.device.type, enabled=False):
             norm = shard.norm(backwards, weight=head.weight.requires_grad, bias=bias)
-        norms.append(norm * late.stand_in.grad)
+        norms.append(norm * late.factor)
     mine = torch.linalg.vector_norm(torch.stack(norms)) if norms else shard.ops.full((), 0)
     everyone = head._ranks.exchange(shard.ops, [1] * head._ranks.size).share(mine[None])[0]
     return torch.linalg.vector_norm(everyone)

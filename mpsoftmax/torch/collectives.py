@@ -15,7 +15,7 @@ from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.team import Alone
 
 # PyTorch 2.13 renamed it.
-_all_gather = getattr(dist, "all_gather_single", None) or getattr(
+_all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(
     dist, "all_gather_into_tensor", None
 )
 
@@ -95,3 +95,6 @@ class _RankExchange:
             received, part.contiguous(), [mine] * ranks, self._sizes, self._group
         )
         return received.view(ranks, mine, *part.shape[1:])
+
+    def total(self, parts: Sequence[Tensor]) -> Tensor:
+        return self.collect(parts).sum(0)

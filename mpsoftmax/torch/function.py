@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,7 +30,11 @@ class Plan:
     request: loss.Request
     reduction: str
     # Set by the forward pass.
-    call: Call | None = None
+    call: Call = field(init=False)
+
+    def backward(self, upstream: Tensor) -> tuple[Backward, Tensor]:
+        """This call's backward pass, and a scalar that is finite if its gradient is."""
+        return Backward(self.call, upstream), torch.dot(upstream, self.call.target_slope)
 
 
 class ShardedLoss(torch.autograd.Function):

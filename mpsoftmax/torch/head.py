@@ -119,7 +119,7 @@ class ShardedSoftmaxHead(torch.nn.Module):
             p is not None and p.requires_grad for p in (self.weight, self.bias)
         )
         if late is not None:
-            late.check_finished_steps(options)
+            late.check_finished_steps()
 
         def describe() -> batch.LocalBatch:
             self._check_range()
@@ -141,8 +141,7 @@ class ShardedSoftmaxHead(torch.nn.Module):
 
         shard, late = self._bound_shard(), late if learning else None
         exchange = self._ranks.exchange(shard.ops, whole.sizes)
-        wide = labels.reshape(-1).to(torch.float64 if whole.float_labels else torch.int64)
-        all_labels, good = self._checked_labels(exchange.share(wide.detach())[0], late)
+        all_labels, good = batch.share_classes(exchange, labels, whole, options.labels, late)
         request = Request(
             batch.product_dtype(embeddings, options), self.training, whole.wants_gradient,
             learning, self._sampling.next_key(self.training), self.norm_statistics,
@@ -153,25 +152,11 @@ class ShardedSoftmaxHead(torch.nn.Module):
                 loss = ShardedLoss.apply(plan, x, self.weight, self.bias, None)
             else:
                 probe = x.new_empty(len(all_labels)).requires_grad_()
-                probe.register_hook(lambda upstream: late.add(plan.call, upstream, good))
+                probe.register_hook(lambda upstream: late.add(*plan.backward(upstream), good))
                 loss = ShardedLoss.apply(plan, x, None, None, probe)
         if good is not None:
             loss = loss + good.float().log_().mul_(0)
         return loss.reshape(embeddings.shape[:-1]) if reduction == "none" else loss
-
-    def _checked_labels(
-        self, labels: Tensor, late: LateGradient | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The labels as int64, and whether they are good if only the device knows yet."""
-        num_classes, ignore_index = self._options.num_classes, self._options.ignore_index
-        if late is None or not batch.reading_waits(labels):
-            checks.label_values(labels.cpu().numpy(), num_classes, ignore_index)
-            return labels.long(), None
-        late.check_later(labels)
-        bad = checks.bad_labels(labels, num_classes, ignore_index)
-        if labels.is_floating_point():
-            labels = labels.masked_fill(bad, -1).long()
-        return labels, ~bad.any()
 
     @torch.compiler.disable
     @torch.no_grad()

@@ -66,8 +66,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
         return loss
 
     def _scale_and_go(self) -> tuple[Tensor, Tensor]:
-        scale, good = self._late.stand_in.grad, self._late.labels_good
-        assert scale is not None
+        scale, good = self._late.factor, self._late.labels_good
         go = torch.ones_like(scale) if good is None else good.float()
         if (loss_scale := getattr(self, "grad_scale", None)) is not None:
             scale = scale / loss_scale.reshape(())
@@ -92,7 +91,12 @@ class ShardSGD(_ShardOptimizer):
         weight_decay: float = 0.0, *, nesterov: bool = False,
     ) -> None:  # fmt: skip
         real_number("momentum", momentum, 0, above=nesterov)
-        defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
         super().__init__(head, defaults, states=int(momentum > 0))
 
     def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
@@ -117,14 +121,15 @@ class ShardAdamW(_ShardOptimizer):
         real_number("eps", eps, 0, above=True)
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers in [0, 1), not {betas}")
-        defaults = dict(lr=lr, betas=tuple(betas), eps=eps, weight_decay=weight_decay)
+        defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         super().__init__(head, defaults, states=2)
 
     def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
         group, state = self.param_groups[0], self.state[parameter]
         state["step"] = state["step"].to(go.device) + go if "step" in state else go
+        beta1, beta2 = group["betas"]
         rule = AdamW(
-            float(group["lr"]), *group["betas"], group["eps"], group["weight_decay"], state["step"]
+            float(group["lr"]), beta1, beta2, group["eps"], group["weight_decay"], state["step"]
         )
         return Update(
             rule, [self._state(parameter, n) for n in ("exp_avg", "exp_avg_sq")], scale, go

@@ -1,0 +1,45 @@
+"""An input embedding that shares the head's weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mpsoftmax.core.checks import Classes
+from mpsoftmax.core.lookup import Lookup, look_up
+from mpsoftmax.gluon import attach, inputs
+from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.head import ShardedSoftmaxHead
+
+
+class ShardedEmbedding(mx.gluon.Block):
+    """Looks (...) tokens up in `head`'s shards and returns float32 (..., D), an array per context.
+
+    It has no parameters of its own: initialize, save and train the head.
+    """
+
+    def __init__(self, head: ShardedSoftmaxHead, prefix: str | None = None) -> None:
+        super().__init__(prefix=prefix)
+        if not isinstance(head, ShardedSoftmaxHead):
+            raise TypeError(f"head must be a ShardedSoftmaxHead, not a {type(head).__name__}")
+        self._store = head._store
+
+    def forward(self, tokens: Any) -> Any:
+        store, options = self._store, self._store.options
+        parts = inputs.per_device("tokens", tokens, store.contexts)
+        learning = mx.autograd.is_recording() and store.grad_req() != "null"
+        vectors: list[Any] = []
+        with mx.autograd.pause():
+            everyone = inputs.host_classes(parts, Classes(options.num_classes, noun="token"))
+            if learning:
+                store.begin_call()
+            if len(everyone):
+                shards = store.shards()
+                found, rows = look_up(
+                    shards, store.exchange, [s.ops.index(everyone) for s in shards]
+                )
+                vectors = store.scatter(found, [(p.size, p.context) for p in parts if p.size])
+        if learning and vectors:
+            probes = store.record(vectors, lambda piece, upstream: Lookup(rows[piece], upstream))
+            vectors = [part + probe for part, probe in zip(vectors, probes, strict=True)]
+        outputs = attach.shaped(vectors, [((*p.shape, options.width), p.context) for p in parts])
+        return outputs if isinstance(tokens, list | tuple) else outputs[0]
