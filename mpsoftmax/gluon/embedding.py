@@ -6,6 +6,7 @@ from typing import Any
 
 from mpsoftmax.core.checks import Classes
 from mpsoftmax.core.lookup import Lookup, look_up
+from mpsoftmax.core.team import together
 from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.head import ShardedSoftmaxHead
@@ -25,21 +26,28 @@ class ShardedEmbedding(mx.gluon.Block):
 
     def forward(self, tokens: Any) -> Any:
         store, options = self._store, self._store.options
-        parts = inputs.per_device("tokens", tokens, store.contexts)
+        team = store.processes.during("the embedding's call")
+        parts = together(team, lambda: inputs.per_device("tokens", tokens, store.contexts))
+        with mx.autograd.pause():
+            classes = Classes(options.num_classes, noun="token")
+            mine = together(team, lambda: inputs.host_classes(parts, classes))
+        everyone, exchange = store.whole_batch(mine, parts, team)
         learning = mx.autograd.is_recording() and store.grad_req() != "null"
         vectors: list[Any] = []
         with mx.autograd.pause():
-            everyone = inputs.host_classes(parts, Classes(options.num_classes, noun="token"))
             if learning:
                 store.begin_call()
             if len(everyone):
                 shards = store.shards()
-                found, rows = look_up(
-                    shards, store.exchange, [s.ops.index(everyone) for s in shards]
-                )
+                found, rows = look_up(shards, exchange, [s.ops.index(everyone) for s in shards])
                 vectors = store.scatter(found, [(p.size, p.context) for p in parts if p.size])
-        if learning and vectors:
-            probes = store.record(vectors, lambda piece, upstream: Lookup(rows[piece], upstream))
+        if learning and len(everyone):
+            probes = store.record(
+                vectors,
+                (options.width,),
+                exchange,
+                lambda piece, upstream: Lookup(rows[piece], upstream),
+            )
             vectors = [part + probe for part, probe in zip(vectors, probes, strict=True)]
         outputs = attach.shaped(vectors, [((*p.shape, options.width), p.context) for p in parts])
         return outputs if isinstance(tokens, list | tuple) else outputs[0]

@@ -9,14 +9,16 @@ import numpy as np
 from mpsoftmax.core import loss
 from mpsoftmax.core.call import Backward
 from mpsoftmax.core.checkpoint import PathLike
+from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.margins import AdaFace, Margin
 from mpsoftmax.core.matrix import ClassMatrix
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.predict import checked_k, predict
-from mpsoftmax.core.team import Alone
+from mpsoftmax.core.team import together
 from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.parameter import StatisticsParameter, WholeParameter
+from mpsoftmax.gluon.processes import Processes
 from mpsoftmax.gluon.store import ShardStore
 from mpsoftmax.gluon.symbol import SymbolForm
 
@@ -24,7 +26,8 @@ from mpsoftmax.gluon.symbol import SymbolForm
 class ShardedSoftmaxHead(mx.gluon.Block):
     """A last layer and its cross-entropy, with the classes split over the contexts in `ctx`.
 
-    It takes and returns one array per context, or bare arrays if there is one context.
+    It takes and returns one array per context, or bare arrays if there is one context. With `comm`,
+    an mpi4py communicator, the classes are split over the contexts of all its processes.
     docs/reference.md lists the arguments.
 
     >>> from mpsoftmax import ArcFace
@@ -52,20 +55,26 @@ class ShardedSoftmaxHead(mx.gluon.Block):
         compute_dtype: Any = None,
         memory_budget: int | None = None,
         seed: int | None = None,
+        comm: Any = None,
         prefix: str | None = None,
     ) -> None:
         super().__init__(prefix=prefix)
-        self._options = options = Options(
+        team = Processes.of(comm).during("ShardedSoftmaxHead()")
+        arguments = (
             num_classes, in_units, margin, bool(use_bias), normalize_embeddings, sample_rate,
             ignore_index, label_smoothing, engine, compute_dtype, memory_budget, seed,
         )  # fmt: skip
+        self._options, self._contexts = together(
+            team, lambda: (Options(*arguments), inputs.contexts_of(ctx))
+        )
+        options = self._options
+        team.require_same(vars(options) | {"memory_budget": None})
         if self.engine == "native" and options.compute_dtype == "bfloat16":
             raise ValueError(
                 "compute_dtype='bfloat16' needs engine='triton': MXNet has no such product"
             )
         self.num_classes, self.in_units = options.num_classes, options.width
-        self._contexts = inputs.contexts_of(ctx)
-        self._store = ShardStore(options, self._contexts, self.prefix)
+        self._store = ShardStore(options, self._contexts, self.prefix, team)
         self._symbol_form = SymbolForm(self._store.pieces, self.prefix)
         # What `save_parameters` writes, under these names.
         self._saved: dict[str, Any] = {}
@@ -85,50 +94,68 @@ class ShardedSoftmaxHead(mx.gluon.Block):
 
     def forward(self, embeddings: Any, labels: Any) -> Any:
         """Each sample's loss, for (..., D) embeddings and (...) labels on each context."""
-        xs = inputs.embedding_parts(embeddings, self._contexts, self._options)
+        team, ours = (
+            self._store.processes.during("the head's call"),
+            (self._contexts, self._options),
+        )
+        xs = together(team, lambda: inputs.embedding_parts(embeddings, *ours))
         with mx.autograd.pause():
-            all_labels = inputs.host_labels(labels, xs, self._contexts, self._options)
+            mine = together(team, lambda: inputs.host_labels(labels, xs, *ours))
+        everyone, exchange = self._store.whole_batch(mine, xs, team)
         # Under `record`, these casts and reshapes carry the gradient back.
         flat = [self._rows(x) for x in xs if x.size]
-        outputs = self._losses(flat, all_labels, self._dtype(xs)) if flat else []
+        outputs = self._losses(flat, everyone, self._dtype(xs), exchange) if len(everyone) else []
         losses = attach.shaped(outputs, [(x.shape[:-1], x.context) for x in xs])
         return losses if isinstance(embeddings, list | tuple) else losses[0]
 
-    def _losses(self, xs: list[Any], labels: np.ndarray, dtype: str) -> list[Any]:
+    def _losses(
+        self, xs: list[Any], labels: np.ndarray, dtype: str, exchange: Exchange
+    ) -> list[Any]:
         store, parts = self._store, [(len(x), x.context) for x in xs]
         recording, training = mx.autograd.is_recording(), mx.autograd.is_training()
         learning = recording and store.grad_req() != "null"
         with mx.autograd.pause():
             if learning:
                 store.begin_call()
+            if store.watch is not None and training and "norm_statistics" in self._saved:
+                store.watch.remember(self._saved["norm_statistics"])
             shards, key = store.shards(), store.sampling().next_key(training)
             request = loss.Request(dtype, training, recording, learning, key, self._statistics())
             shard_labels = [shard.ops.index(labels) for shard in shards]
-            result = loss.forward(
-                shards, store.exchange, store.to_engine(xs), shard_labels, request
-            )
+            rows = store.to_engine(xs, (self.in_units,))
+            result = loss.forward(shards, exchange, rows, shard_labels, request)
             losses = store.scatter(result.losses, parts)
             if not recording:
                 return losses
+            if store.watch is not None:
+                store.watch.note_call(xs, losses)
             gradients, calls = store.scatter(result.gradient, parts), result.calls
         losses = [attach.with_gradient(*part) for part in zip(losses, xs, gradients, strict=True)]
         if not learning:
             return losses
-        probes = store.record(losses, lambda piece, upstream: Backward(calls[piece], upstream))
+        probes = store.record(
+            losses, (), exchange, lambda piece, upstream: Backward(calls[piece], upstream)
+        )
         return [part + probe for part, probe in zip(losses, probes, strict=True)]
 
     def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
         """The `k` best classes of each row and their logits, without the margin."""
-        store, k = self._store, checked_k(k, self._options)
-        xs = inputs.embedding_parts(embeddings, self._contexts, self._options)
+        store, team = self._store, self._store.processes.during("predict")
+        xs = together(
+            team, lambda: inputs.embedding_parts(embeddings, self._contexts, self._options)
+        )
+        team.require_same({"k": k})
+        k = checked_k(k, self._options)
         with mx.autograd.pause():
             flat = [self._rows(x) for x in xs if x.size]
             found: list[list[Any]] = [[], []]
-            if flat:
+            if any(sizes := team.allgather(sum(len(x) for x in flat))):
                 parts = [(len(x), x.context) for x in flat]
-                best = predict(
-                    store.shards(), store.exchange, store.to_engine(flat), k, self._dtype(xs)
+                exchange, rows = (
+                    store.exchange(sizes, team),
+                    store.to_engine(flat, (self.in_units,)),
                 )
+                best = predict(store.shards(), exchange, rows, k, self._dtype(xs))
                 found = [store.scatter(array, parts) for array in best]
             layout = [((*x.shape[:-1], k), x.context) for x in xs]
             classes, scores = (
@@ -141,6 +168,8 @@ class ShardedSoftmaxHead(mx.gluon.Block):
 
     def symbol(self, data: Any, label: Any) -> Any:
         """Each sample's loss as a Symbol, for (B, D) `data`. A bad label gives a NaN loss."""
+        if self._store.processes.size > 1:
+            raise ValueError("the Symbol form does not support comm: call the head instead")
         return self._symbol_form.loss(data, label)
 
     @property
@@ -150,21 +179,21 @@ class ShardedSoftmaxHead(mx.gluon.Block):
 
     def get_weight(self) -> np.ndarray:
         """The whole (C, D) matrix, on the host."""
-        return self._matrix().get("weight")
+        return self._matrix("get_weight").get("weight")
 
     def set_weight(self, weight: Any) -> None:
-        self._matrix().set("weight", _on_host(weight))
+        self._matrix("set_weight").set("weight", _on_host(weight))
 
     def get_bias(self) -> np.ndarray:
-        return self._matrix().get("bias")
+        return self._matrix("get_bias").get("bias")
 
     def set_bias(self, bias: Any) -> None:
-        self._matrix().set("bias", _on_host(bias))
+        self._matrix("set_bias").set("bias", _on_host(bias))
 
     def save(self, directory: PathLike) -> None:
         """Write a checkpoint that loads on any shard count, in either framework."""
         with mx.autograd.pause():
-            self._matrix().save(directory)
+            self._matrix("the head's save").save(directory)
 
     def load(self, directory: PathLike, *, allow_fewer_classes: bool = False) -> None:
         """With `allow_fewer_classes`, a smaller head's checkpoint fills the first classes."""
@@ -172,7 +201,7 @@ class ShardedSoftmaxHead(mx.gluon.Block):
             if parameter._data is None:
                 parameter.initialize()
         with mx.autograd.pause():
-            self._matrix().load(directory, allow_fewer_classes)
+            self._matrix("the head's load").load(directory, allow_fewer_classes)
 
     def load_parameters(self, filename: str, ctx: Any = None, *args: Any, **kwargs: Any) -> None:
         # Gluon takes a file whose names have no dot for an older format, and then looks for
@@ -203,11 +232,10 @@ class ShardedSoftmaxHead(mx.gluon.Block):
     def _statistics(self) -> Any:
         return self._saved["norm_statistics"].array if "norm_statistics" in self._saved else None
 
-    def _matrix(self) -> ClassMatrix:
+    def _matrix(self, doing: str) -> ClassMatrix:
         self._store.settle()
-        return ClassMatrix(
-            self._store.shards(), Alone(), self._store.sampling(), self._statistics()
-        )
+        team = self._store.processes.during(doing)
+        return ClassMatrix(self._store.shards(), team, self._store.sampling(), self._statistics())
 
 
 def _on_host(value: Any) -> Any:

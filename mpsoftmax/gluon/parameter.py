@@ -15,6 +15,7 @@ from mpsoftmax.core.initial import DEFAULT_STD, random_rows
 from mpsoftmax.core.margins import AdaFace
 from mpsoftmax.core.matrix import fill
 from mpsoftmax.core.ops import Array
+from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.gluon.compat import mx
 
@@ -30,6 +31,26 @@ _UNCHOSEN = (
     inspect.signature(mx.gluon.ParameterDict.initialize).parameters["init"].default,
     None,
 )
+
+
+def _spread(init: Any, options: Options) -> tuple[float, bool] | None:
+    """The deviation, and whether it is uniform, of the initializers that the head draws itself.
+
+    From MXNet's generator, processes with equal seeds would draw equal rows.
+    """
+    if init is None:
+        return DEFAULT_STD, False
+    if type(init) is mx.init.Normal:
+        return init.sigma, False
+    if type(init) is mx.init.Uniform:
+        return init.scale / math.sqrt(3), True
+    if not isinstance(init, mx.init.Xavier):
+        return None
+    # The whole matrix's fans, so that the scale does not follow the shard's size.
+    fan_out, fan_in = options.num_classes, options.width
+    fan = {"in": fan_in, "out": fan_out, "avg": (fan_in + fan_out) / 2}[init.factor_type]
+    uniform = init.rnd_type == "uniform"
+    return math.sqrt(init.magnitude / fan / (3 if uniform else 1)), uniform
 
 
 class ShardParameter(mx.gluon.Parameter):
@@ -70,18 +91,9 @@ class ShardParameter(mx.gluon.Parameter):
         shard = self.piece.shard
         if init is None and self.role == "bias":
             self.array[:] = 0
-        elif self.role == "weight" and (init is None or isinstance(init, mx.init.Xavier)):
-            std, uniform = DEFAULT_STD, False
-            if init is not None:
-                # The whole matrix's fans, so that the scale does not follow the shard's size.
-                fan_out, fan_in = shard.options.num_classes, shard.options.width
-                fan = {"in": fan_in, "out": fan_out, "avg": (fan_in + fan_out) / 2}[
-                    init.factor_type
-                ]
-                uniform = init.rnd_type == "uniform"
-                std = math.sqrt(init.magnitude / fan / (3 if uniform else 1))
+        elif self.role == "weight" and (spread := _spread(init, shard.options)):
             seed = self.piece.store.sampling().seed
-            fill(shard, self.array, random_rows(seed, shard.classes, self.shape[1], std, uniform))
+            fill(shard, self.array, random_rows(seed, shard.classes, self.shape[1], *spread))
         else:
             values = mx.nd.zeros(self.shape)
             init._init_weight(mx.init.InitDesc(self.name), values)
@@ -103,7 +115,9 @@ class ShardParameter(mx.gluon.Parameter):
             raise RuntimeError(f"{self.name} has not been initialized: call head.initialize()")
         if ctx not in (None, list, self.piece.ctx):
             raise RuntimeError(f"{self.name} lives on {self.piece.ctx} alone, not on {ctx}")
-        self.piece.store.settle()
+        # Across processes, one of them alone may look at its weights, and must not wait here.
+        if self.piece.store.processes.size == 1:
+            self.piece.store.settle()
         return arrays if ctx is list else arrays[0]
 
     @property
@@ -192,6 +206,8 @@ class WholeParameter:
         self._shape = (parameters[0].piece.shard.options.num_classes, *parameters[0].shape[1:])
 
     def _reduce(self) -> Any:
+        if self._parameters[0].piece.store.processes.size > 1:
+            raise ValueError("this process holds only some of the head's rows: use head.save")
         if math.prod(self._shape) >= ARRAY_LIMIT:
             raise ValueError(
                 f"MXNet cannot hold the head's {self._shape} weight in one array: use head.save"

@@ -10,10 +10,14 @@ from typing import Any
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
+from mpsoftmax.core.team import Team, together
 from mpsoftmax.gluon.parameter import ShardParameter
 from mpsoftmax.gluon.updater import ShardUpdater, leaves
 
 _KIND = "trainer"
+# Attributes that change as training goes: of the optimizer, and of AMP's loss scaler.
+_RATES = ("lr", "cur_lr")
+_SCALER = ("_loss_scale", "_next_loss_scale", "_unskipped")
 
 
 @dataclass
@@ -24,45 +28,62 @@ class OptimizerStates:
     replicated: list[Any]
     updaters: list[Any]
     shards: ShardUpdater
+    scaler: Any
+    team: Team
 
     def save(self, directory: PathLike) -> None:
+        optimizer = self.optimizer
         tables = {name: array.table() for name, array in self._sharded().items()}
         for name, copies in self._replicas().items():
-            tables[name] = Table(copies[0].shape, _whole(copies[0]))
-        counts = {name: self._counts(p).get(index, 0) for name, p, index in self._owners()}
+            tables[name] = Table(copies[0].shape, [] if self.team.rank else _whole(copies[0]))
         values = {
-            "optimizer": type(self.optimizer).__name__,
-            "num_update": self.optimizer.num_update,
-            "lr": None if self.optimizer.lr is None else float(self.optimizer.lr),
-            "m_schedule": getattr(self.optimizer, "m_schedule", None),
-            "counts": counts,
+            "optimizer": type(optimizer).__name__,
+            "num_update": optimizer.num_update,
+            "counts": {name: self._count(p, index) for name, p, index in self._owners()},
+            "rates": _numbers(optimizer, _RATES),
+            "loss_scaler": _numbers(self.scaler, _SCALER),
         }
-        checkpoint.save(directory, _KIND, tables, values)
+        checkpoint.save(directory, _KIND, tables, values, self.team)
 
     def load(self, directory: PathLike) -> None:
-        stored, sharded, replicas = Checkpoint(directory, _KIND), self._sharded(), self._replicas()
-        self._check(stored, {**sharded, **{name: copies[0] for name, copies in replicas.items()}})
-        stored.verify()
+        """Nothing changes on any process unless every needed file is whole."""
+        optimizer, sharded, replicas = self.optimizer, self._sharded(), self._replicas()
+        stored = together(self.team, lambda: self._open(directory, sharded, replicas))
         for name, array in sharded.items():
             array.read(stored, name)
         for name, copies in replicas.items():
             whole = stored.whole(name)
             for copy in copies:
                 copy[:] = whole
+        values = stored.values
         for name, parameter, index in self._owners():
             for ctx in parameter.list_ctx():
-                self.optimizer._set_current_context(ctx.device_id)
-                self.optimizer._index_update_count[index] = stored.values["counts"].get(name, 0)
-        self.optimizer.num_update = stored.values["num_update"]
-        for name in ("lr", "m_schedule"):
-            if stored.values[name] is not None:
-                setattr(self.optimizer, name, stored.values[name])
+                optimizer._set_current_context(ctx.device_id)
+                optimizer._index_update_count[index] = values["counts"].get(name, 0)
+        optimizer.num_update = values["num_update"]
+        if hasattr(optimizer, "cur_lr"):
+            optimizer.cur_lr = None
+        _restore(optimizer, _RATES, values["rates"])
+        _restore(self.scaler, _SCALER, values["loss_scaler"])
+
+    def _open(
+        self, directory: PathLike, sharded: dict[str, ShardedArray], replicas: dict[str, list[Any]]
+    ) -> Checkpoint:
+        stored = Checkpoint(directory, _KIND)
+        self._check(stored, sharded | {name: copies[0] for name, copies in replicas.items()})
+        wanted = [item for name, array in sharded.items() for item in array.wanted(name)]
+        stored.verify(wanted + [(name, range(len(copies[0]))) for name, copies in replicas.items()])
+        return stored
 
     def _check(self, stored: Checkpoint, arrays: dict[str, Any]) -> None:
-        missing = {"optimizer", "num_update", "lr", "m_schedule", "counts"} - stored.values.keys()
-        if missing:
-            raise ValueError(f"{stored.path} is damaged: it lacks {', '.join(sorted(missing))}")
-        theirs, ours = stored.values["optimizer"], type(self.optimizer).__name__
+        for name in ("num_update", "counts", "rates", "loss_scaler"):
+            value = stored.values.get(name)
+            table = {name: value} if name == "num_update" else value
+            if not isinstance(table, dict) or not all(
+                isinstance(number, int | float) for number in table.values()
+            ):
+                raise ValueError(f"{stored.path} is damaged: its {name} is {value!r}")
+        theirs, ours = stored.values.get("optimizer"), type(self.optimizer).__name__
         if theirs != ours:
             raise ValueError(f"{stored.path} holds the state of {theirs}, not of {ours}")
         for name in sorted(arrays.keys() | stored.shapes.keys()):
@@ -73,8 +94,9 @@ class OptimizerStates:
                     f"{stored.shapes.get(name)}, and this trainer's has {shape}"
                 )
 
-    def _counts(self, parameter: Any) -> dict[int, int]:
-        return self.optimizer._all_index_update_counts.get(parameter.list_ctx()[0].device_id, {})
+    def _count(self, parameter: Any, index: int) -> int:
+        counts = self.optimizer._all_index_update_counts.get(parameter.list_ctx()[0].device_id, {})
+        return int(counts.get(index, self.optimizer.begin_num_update))
 
     def _owners(self) -> Iterator[tuple[str, Any, int]]:
         """Each trainable parameter with its stored name and its index in the optimizer."""
@@ -113,6 +135,17 @@ class OptimizerStates:
                 for number, leaf in enumerate(leaves(updater.states[index])):
                     copies[f"{name}.{number}"].append(leaf)
         return copies
+
+
+def _numbers(owner: Any, names: tuple[str, ...]) -> dict[str, float]:
+    values = {name.lstrip("_"): getattr(owner, name, None) for name in names}
+    return {name: float(value) for name, value in values.items() if value is not None}
+
+
+def _restore(owner: Any, names: tuple[str, ...], stored: dict[str, float]) -> None:
+    for name in names:
+        if hasattr(owner, name) and name.lstrip("_") in stored:
+            setattr(owner, name, stored[name.lstrip("_")])
 
 
 def _whole(array: Any) -> checkpoint.Chunks:

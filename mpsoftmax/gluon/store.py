@@ -7,17 +7,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mpsoftmax.core.accumulation import Pass
-from mpsoftmax.core.exchange import LocalExchange
+from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice, consecutive, shard_ranges, split_evenly
 from mpsoftmax.core.shard import Shard, in_turn
+from mpsoftmax.core.team import together
 from mpsoftmax.gluon import parameter
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.ndarray_ops import NDArrayOps
+from mpsoftmax.gluon.nonfinite import Watch
 from mpsoftmax.gluon.piece import Piece
+from mpsoftmax.gluon.processes import HostExchange, Processes
 
 
 @dataclass
@@ -27,6 +32,8 @@ class _Recorded:
     # Makes a piece's pass from its number and the whole batch's upstream factors.
     make_pass: Callable[[int, Array], Pass]
     probes: list[Any]
+    row_shape: tuple[int, ...]
+    exchange: Exchange
     add: bool
     reached: bool = False
 
@@ -34,36 +41,51 @@ class _Recorded:
 class ShardStore:
     """Gluon tells no one when a backward pass ends, so whatever needs a gradient calls `settle`."""
 
-    def __init__(self, options: Options, contexts: Sequence[mx.Context], prefix: str) -> None:
-        self.options, self.contexts = options, contexts
+    def __init__(
+        self, options: Options, contexts: Sequence[mx.Context], prefix: str, processes: Processes
+    ) -> None:
+        self.options, self.contexts, self.processes = options, contexts, processes
+        # A trainer that skips non-finite steps sets this.
+        self.watch: Watch | None = None
+        # For each context, whether any call under `record` has given it rows since the last step.
+        self._had_rows: dict[mx.Context, bool] = {}
         self._sampling = None if options.seed is None else SamplingState(options.seed)
         self._recorded: list[_Recorded] = []
         rows = (parameter.ARRAY_LIMIT - 1) // options.width
+        numbers = consecutive(processes.allgather(len(contexts)))
         layout = [
             (number, classes)
-            for number, shard in enumerate(shard_ranges(options.num_classes, len(contexts)))
+            for number, shard in enumerate(shard_ranges(options.num_classes, numbers[-1].stop))
             for classes in split_evenly(shard, -(-len(shard) // rows))
         ]
-        self.pieces = self._make_pieces(layout, prefix)
-        self.exchange = LocalExchange([piece.shard.ops for piece in self.pieces])
+        mine = dict(zip(numbers[processes.rank], contexts, strict=True))
+        self.pieces = together(processes, lambda: self._make_pieces(layout, mine, prefix))
+        self._local_exchange = LocalExchange([piece.shard.ops for piece in self.pieces])
 
-    def _make_pieces(self, layout: list[tuple[int, range]], prefix: str) -> list[Piece]:
+    def _make_pieces(
+        self, everyone: list[tuple[int, range]], contexts: dict[int, mx.Context], prefix: str
+    ) -> list[Piece]:
+        """`everyone` has all processes' pieces by shard number; `contexts`, this one's shards."""
         options, triton = self.options, self.options.engine == "triton"
+        layout = [(number, classes) for number, classes in everyone if number in contexts]
         devices: list[Any]
         if triton:
             from mpsoftmax.gluon.triton_piece import TritonPiece, engine_device
 
             devices = [engine_device(number) for number, _ in layout]
         else:
-            devices = [self.contexts[number] for number, _ in layout]
+            devices = [contexts[number] for number, _ in layout]
         pools = devices
         if options.memory_budget is None and not triton:
             # CPU contexts share the host's free memory.
             pools = [ctx if ctx.device_type == "gpu" else None for ctx in devices]
-        sharers, digits = Counter(pools), len(str(len(layout) - 1))
+        sharers, digits = Counter(pools), len(str(len(everyone) - 1))
         pieces: list[Piece] = []
         for (number, classes), device, pool in zip(layout, devices, pools, strict=True):
-            name, ctx = f"{prefix}shard{len(pieces):0{digits}}", self.contexts[number]
+            name, ctx = (
+                f"{prefix}shard{everyone.index((number, classes)):0{digits}}",
+                contexts[number],
+            )
             share = 1 / sharers[pool]
             if triton:
                 pieces.append(TritonPiece(self, ctx, name, device, classes, options, share))
@@ -75,14 +97,43 @@ class ShardStore:
 
     def sampling(self) -> SamplingState:
         if self._sampling is None:
-            self._sampling = SamplingState(int(mx.nd.random.randint(0, 2**31 - 1).asscalar()))
+            seed = int(mx.nd.random.randint(0, 2**31 - 1).asscalar())
+            self._sampling = SamplingState(self.processes.during("initialize").allgather(seed)[0])
         return self._sampling
 
     def shards(self) -> list[Shard]:
         return [piece.bound_shard() for piece in self.pieces]
 
-    def to_engine(self, parts: Sequence[Any]) -> Array:
-        """The devices' rows as one array, on the first shard's device."""
+    def exchange(self, sizes: Sequence[int], team: Processes) -> Exchange:
+        """For a batch of which the processes hold these numbers of rows."""
+        if team.size == 1:
+            return self._local_exchange
+        return HostExchange(team, self._local_exchange, sizes, self._from_host)
+
+    def whole_batch(
+        self, classes: np.ndarray, parts: Sequence[Any], team: Processes
+    ) -> tuple[np.ndarray, Exchange]:
+        """All processes' labels or tokens, given this one's and the arrays that held them."""
+        recording = mx.autograd.is_recording()
+        team.require_same({
+            "autograd.is_recording()": recording,
+            "autograd.is_training()": mx.autograd.is_training(),
+            "the head's grad_req": recording and self.grad_req(),
+        })  # fmt: skip
+        for part in parts if recording else ():
+            self._had_rows[part.context] = self._had_rows.get(part.context) or part.size > 0
+        everyone = team.allgather(classes)
+        return np.concatenate(everyone), self.exchange([len(part) for part in everyone], team)
+
+    def idle(self) -> list[mx.Context]:
+        return [ctx for ctx, had_rows in self._had_rows.items() if not had_rows]
+
+    def _from_host(self, host: np.ndarray) -> Array:
+        return self.to_engine([mx.nd.array(host, mx.cpu(), host.dtype)], host.shape[1:])
+
+    def to_engine(self, parts: Sequence[Any], row_shape: tuple[int, ...]) -> Array:
+        """The devices' rows as one array on the first shard's device; without any, a zero row."""
+        parts = parts or [mx.nd.zeros((1, *row_shape), self.contexts[0])]
         whole = mx.nd.concat(*(part.as_in_context(self.contexts[0]) for part in parts), dim=0)
         if self.options.engine != "triton":
             return whole
@@ -113,17 +164,26 @@ class ShardStore:
         for piece in self.pieces:
             piece.begin_call()
 
-    def record(self, outputs: list[Any], make_pass: Callable[[int, Array], Pass]) -> list[Any]:
+    def record(
+        self, outputs: list[Any], row_shape: tuple[int, ...], exchange: Exchange,
+        make_pass: Callable[[int, Array], Pass],
+    ) -> list[Any]:  # fmt: skip
         """A probe for each output: a zero leaf that the caller adds to it."""
         probes = [mx.nd.zeros(output.shape, output.context) for output in outputs]
         for probe in probes:
             probe.attach_grad(self.grad_req())
-        self._recorded.append(_Recorded(make_pass, probes, self.grad_req() == "add"))
+        self._recorded.append(
+            _Recorded(make_pass, probes, row_shape, exchange, self.grad_req() == "add")
+        )
         return probes
 
     def settle(self, *, discard: bool = False) -> None:
         """Hand the backward passes that have run since the last time to the pieces."""
-        fresh = [r for r in self._recorded if any(probe._fresh_grad for probe in r.probes)]
+        flags = [any(probe._fresh_grad for probe in r.probes) for r in self._recorded]
+        if not any(flags) and all(recorded.reached for recorded in self._recorded):
+            return
+        everyone = self.processes.during("a use of the head's gradient").allgather(flags)
+        fresh = [r for r, *raised in zip(self._recorded, *everyone, strict=True) if any(raised)]
         if not fresh:
             return
         add = fresh[0].add
@@ -142,8 +202,8 @@ class ShardStore:
 
     def _deliver(self, counted: list[_Recorded], add: bool) -> None:
         upstreams = [
-            self.exchange.share(self.to_engine([probe.grad for probe in recorded.probes]))
-            for recorded in counted
+            r.exchange.share(self.to_engine([probe.grad for probe in r.probes], r.row_shape))
+            for r in counted
         ]
         walks = []
         for number, piece in enumerate(self.pieces):
@@ -156,4 +216,4 @@ class ShardStore:
 
     def end_step(self) -> None:
         """The weights have changed, so no recorded call can give a gradient any more."""
-        self._recorded = []
+        self._recorded, self._had_rows = [], {}

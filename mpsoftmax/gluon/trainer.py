@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
+from types import SimpleNamespace
 from typing import Any
 
 from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.checks import real_number
+from mpsoftmax.core.team import together
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.layerwise import one_momentum_correction
+from mpsoftmax.gluon.nonfinite import Square, Stage, Watch, first_nonfinite
 from mpsoftmax.gluon.parameter import ShardParameter, StatisticsParameter
 from mpsoftmax.gluon.piece import Piece, squared_norm
+from mpsoftmax.gluon.processes import Processes
+from mpsoftmax.gluon.replicas import Replicas
 from mpsoftmax.gluon.states import OptimizerStates
 from mpsoftmax.gluon.updater import ShardUpdater
 
@@ -17,32 +24,69 @@ from mpsoftmax.gluon.updater import ShardUpdater
 class ShardedTrainer(mx.gluon.Trainer):
     """Takes blocks, parameters or what `collect_params()` returns, alone or in a list.
 
-    Replicated gradients are summed through the kvstore. Shards are updated where they live, and
-    BatchNorm's running statistics stay each device's own.
+    Replicated gradients are summed through the kvstore, and then over `comm`, which is the head's
+    unless given. Shards are updated where they live, and BatchNorm's running statistics stay each
+    device's own. With `skip_nonfinite`, a step that meets a NaN or an infinity changes nothing,
+    and `skipped` says where it arose.
     """
+
+    skipped: str | None = None
+    _gradient_scale: float
+    # `amp.init_trainer` sets these.
+    _amp_loss_scaler: Any = None
+    _amp_original_scale: float
 
     def __init__(
         self, params: Any, optimizer: Any, optimizer_params: dict[str, Any] | None = None,
         kvstore: Any = "device", compression_params: dict[str, Any] | None = None,
-        update_on_kvstore: bool | None = None,
+        update_on_kvstore: bool | None = None, *, skip_nonfinite: bool = False, comm: Any = None,
     ) -> None:  # fmt: skip
-        if update_on_kvstore:
-            raise ValueError("update_on_kvstore=True cannot work: shards stay out of the kvstore")
-        kind = getattr(kvstore, "type", kvstore) or ""
-        if "dist" in kind or kind in ("horovod", "byteps"):
-            raise ValueError(f"kvstore {kind!r} spans machines, and would leave their heads apart")
         everything = list(dict.fromkeys(_parameters(params)))
         replicated = [p for p in everything if not isinstance(p, ShardParameter)]
         sharded = [
             p for p in everything
             if isinstance(p, ShardParameter) and not isinstance(p, StatisticsParameter)
         ]  # fmt: skip
-        super().__init__(
-            replicated, optimizer, optimizer_params, kvstore, compression_params, False
+        self._stores = list(dict.fromkeys(p.piece.store for p in sharded))
+        from_head = comm is None and self._stores
+        self._processes = self._stores[0].processes if from_head else Processes.of(comm)
+
+        def set_up() -> ShardUpdater:
+            mx.gluon.Trainer.__init__(
+                self, replicated, optimizer, optimizer_params, kvstore, compression_params, False
+            )
+            self._check_exchanges(kvstore, update_on_kvstore)
+            return ShardUpdater(self._optimizer, sharded, len(replicated))
+
+        team = self._processes.during("ShardedTrainer()")
+        self._shards = together(team, set_up)
+        team.require_same(
+            {"the optimizer": type(self._optimizer).__name__, "skip_nonfinite": skip_nonfinite}
         )
-        self._shards = ShardUpdater(self._optimizer, sharded, len(replicated))
-        self._stores = list(dict.fromkeys(piece.store for piece in self._shards.pieces))
+        self._replicas = Replicas(replicated, team)
+        self._new_schedule = copy(self._optimizer.lr_scheduler)
+        self._watch = Watch(replicated) if skip_nonfinite else None
+        for store in self._stores:
+            store.watch = self._watch
         self._reduced = False
+        self._squares: dict[Stage, list[Square]] = {}
+
+    def _check_exchanges(self, kvstore: Any, update_on_kvstore: bool | None) -> None:
+        if update_on_kvstore:
+            raise ValueError("update_on_kvstore=True cannot work: shards stay out of the kvstore")
+        kind = getattr(kvstore, "type", kvstore) or ""
+        if "dist" in kind or kind in ("horovod", "byteps"):
+            raise ValueError(
+                f"kvstore {kind!r} spans machines, and would leave their heads apart: pass comm"
+            )
+        if any(store.processes != self._processes for store in self._stores):
+            raise ValueError("the trainer and its heads must all be given the same comm")
+        if self._processes.size > 1 and len(self._contexts) > 1 and not kind:
+            raise ValueError(
+                "kvstore=None cannot work with comm: the kvstore sums a process's part"
+            )
+        if self._processes.size > 1 and self._contains_sparse_grad:
+            raise ValueError("row_sparse gradients cannot be summed over comm: make them dense")
 
     def _check_contexts(self) -> list[Any]:
         return super()._check_contexts() or [mx.cpu()]
@@ -55,64 +99,135 @@ class ShardedTrainer(mx.gluon.Trainer):
         super()._init_params()
         self._params_to_init += waiting
 
+    @property
+    def _scale(self) -> float:
+        return self._gradient_scale
+
+    @_scale.setter
+    def _scale(self, scale: float) -> None:
+        # `amp.unscale` multiplies the gradients that it knows by the scale, and then sets it to 1.
+        scaler = self._amp_loss_scaler
+        if scale == 1 and scaler is not None and scaler.loss_scale != self._amp_original_scale:
+            with mx.autograd.pause():
+                for piece in self._trainable_pieces():
+                    piece.scale_gradient(mx.nd.full((1,), self._gradient_scale))
+        self._gradient_scale = scale
+
     def _allreduce_grads(self) -> None:
+        for store in self._stores:
+            store.settle()
+        self._replicas.stand_in_for({ctx for store in self._stores for ctx in store.idle()})
         super()._allreduce_grads()
-        self._reduced = True
+        self._replicas.sum_over_processes()
+        self._reduced, self._squares = True, {}
 
     def _trainable_pieces(self) -> list[Piece]:
         for store in self._stores:
             store.settle()
         return [piece for piece in self._shards.pieces if self._shards.parameters(piece)]
 
-    def clip_grad_norm(self, max_norm: float) -> Any:
+    def clip_grad_norm(self, max_norm: float, *, shards: bool = True) -> Any:
         """Scale the gradients so that their joint L2 norm is at most `max_norm`.
 
         Call it between `allreduce_grads` and `update`. It counts each replica and each shard once,
-        before `update` divides by the batch size, and returns the norm as a (1,) NDArray.
+        before `update` divides by the batch size and without AMP's loss scale, and returns the
+        norm as a (1,) NDArray. With `shards=False` it leaves the head out.
         """
-        real_number("max_norm", max_norm, 0)
+        team = self._processes.during("clip_grad_norm")
+        together(team, lambda: real_number("max_norm", max_norm, 0))
+        team.require_same({"max_norm": max_norm, "shards": shards})
         if not self._reduced:
             raise RuntimeError("call clip_grad_norm between allreduce_grads() and update()")
-        pieces = self._trainable_pieces()
-        replicas = [p.list_grad() for p in self._params if p.grad_req != "null"]
-        squares = [squared_norm(copies[0]) for copies in replicas]
-        for piece in pieces:
-            squares.append(piece.squared_norm([p.role for p in self._shards.parameters(piece)]))
-        norm = mx.nd.add_n(*(part.as_in_context(squares[0].context) for part in squares)).sqrt()
+        square = mx.nd.zeros((1,), self._contexts[0])
+        if shards:
+            square = team.total([square, *(s.value for s in self._measure(Stage.HEAD_GRADIENT))])
+        norm = mx.nd.add_n(square, *(s.value for s in self._measure(Stage.TRUNK_GRADIENT))).sqrt()
+        if self._amp_loss_scaler is not None:
+            norm *= self._scale / self._amp_original_scale
         factor = mx.nd.minimum(max_norm / (norm + 1e-8), 1)
-        factors = {ctx: factor.as_in_context(ctx) for ctx in self._contexts}
-        for gradient in (gradient for copies in replicas for gradient in copies):
-            gradient *= factors[gradient.context].astype(gradient.dtype, copy=False)
-        for piece in pieces:
+        self._replicas.scale_gradients(factor)
+        for piece in self._trainable_pieces() if shards else ():
             piece.scale_gradient(factor)
         return norm
 
+    def _measure(self, stage: Stage) -> list[Square]:
+        """The fresh gradients' norms. They are kept, as clipping spreads a NaN to all of them."""
+        if stage == Stage.HEAD_GRADIENT:
+            values = [
+                (f"the head's gradient on {piece.ctx}", self._shards.squared_norm(piece))
+                for piece in self._trainable_pieces()
+                if not piece.is_stale()
+            ]
+        else:
+            values = [
+                (f"the gradient of {parameter.name}", squared_norm(parameter.list_grad()[0]))
+                for parameter in reversed(self._replicas.fresh())
+            ]
+        self._squares[stage] = [Square(stage, name, value) for name, value in values]
+        return self._squares[stage]
+
     def _update(self, ignore_stale_grad: bool = False) -> None:
-        pieces = self._trainable_pieces()
-        stale = [piece for piece in pieces if piece.is_stale()]
-        if stale and not ignore_stale_grad:
-            raise UserWarning(
-                f"the gradient of {stale[0].parameters['weight'].name} has not been updated by "
-                "backward since the last step: pass ignore_stale_grad=True to skip it"
-            )
-        super()._update(ignore_stale_grad)
+        pieces, team = self._trainable_pieces(), self._processes.during("the trainer's update")
+        if team.size > 1:
+            team.require_same({
+                "1 / batch_size (the rows of all processes together)": self._optimizer.rescale_grad,
+                "the learning rate": self._optimizer.learning_rate,
+            })  # fmt: skip
+        if not ignore_stale_grad:
+            self._refuse_stale(pieces, team)
+        self.skipped = self._find_nonfinite(team)
+        if self.skipped is None:
+            with one_momentum_correction(self._optimizer):
+                self._replicas.update(self._updaters)
+                self._shards.update([piece for piece in pieces if not piece.is_stale()])
+        self._replicas.end_step()
         for piece in pieces:
-            if piece not in stale:
-                self._shards.update(piece)
             piece.end_step()
         for store in self._stores:
             store.end_step()
-        self._reduced = False
+        if self._watch is not None:
+            self._watch.end_step(undo=self.skipped is not None)
+        self._reduced, self._squares = False, {}
+
+    def _refuse_stale(self, pieces: list[Piece], team: Processes) -> None:
+        stale = [piece.parameters["weight"].name for piece in pieces if piece.is_stale()]
+        for rank, names in enumerate(team.allgather((stale + self._replicas.stale())[:1])):
+            if names:
+                raise UserWarning(
+                    f"{f'on rank {rank}: ' if team.size > 1 else ''}the gradient of {names[0]} has "
+                    "not been updated by backward since the last step: pass "
+                    "ignore_stale_grad=True to skip it"
+                )
+
+    def _find_nonfinite(self, team: Processes) -> str | None:
+        if self._watch is None and self._amp_loss_scaler is None:
+            return None
+        squares = [] if self._watch is None else list(self._watch.squares)
+        for stage in (Stage.HEAD_GRADIENT, Stage.TRUNK_GRADIENT):
+            squares += self._squares.get(stage) or self._measure(stage)
+        found = first_nonfinite(squares, team)
+        if self._amp_loss_scaler is not None:
+            # The scaler learns of an overflow only by looking at parameters' gradients.
+            verdict = mx.nd.array([0 if found is None else float("inf")], mx.cpu())
+            self._amp_loss_scaler.has_overflow([SimpleNamespace(_grad=[verdict])])
+        return found
 
     def save_states(self, fname: PathLike) -> None:
         """Write the optimizer's state to the directory `fname`. It loads on any shard count."""
-        self._states().save(fname)
+        self._states("save_states").save(fname)
 
     def load_states(self, fname: PathLike) -> None:
-        self._states().load(fname)
+        self._states("load_states").load(fname)
+        # MXNet's step schedules catch up with a later step, but cannot go back to an earlier one.
+        schedule = self._optimizer.lr_scheduler
+        if schedule is not None and type(schedule) is type(self._new_schedule):
+            vars(schedule).update(vars(self._new_schedule))
 
-    def _states(self) -> OptimizerStates:
-        return OptimizerStates(self._optimizer, self._params, self._updaters, self._shards)
+    def _states(self, doing: str) -> OptimizerStates:
+        return OptimizerStates(
+            self._optimizer, self._params, self._updaters, self._shards, self._amp_loss_scaler,
+            self._processes.during(doing),
+        )  # fmt: skip
 
 
 def _parameters(given: Any) -> Iterator[Any]:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from mpsoftmax.gluon import layerwise
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.parameter import EngineParameter, ShardParameter
 from mpsoftmax.gluon.piece import Piece
 
-# These scale the update by norms of a whole array, which a piece does not have.
-_LAYERWISE = (mx.optimizer.LAMB, mx.optimizer.LARS, mx.optimizer.LBSGD)
+_LAYERWISE = {mx.optimizer.LAMB: layerwise.lamb, mx.optimizer.LARS: layerwise.lars}
+_INEXACT = {
+    mx.optimizer.Nadam: "it moves its momentum schedule once per array and device; use 'adam'",
+    mx.optimizer.LBSGD: "its warm-up and norms follow each array alone; use 'lars' or 'sgd'",
+}
 
 
 def leaves(state: Any) -> list[Any]:
@@ -26,25 +31,48 @@ def _map_leaves(function: Callable[[Any], Any], state: Any) -> Any:
     return None if state is None else function(state)
 
 
+def _check_optimizer(optimizer: Any, parameters: Sequence[ShardParameter]) -> None:
+    kind, name = type(optimizer), type(optimizer).__name__
+    for inexact, reason in _INEXACT.items():
+        if isinstance(optimizer, inexact):
+            raise ValueError(f"{name} would give other weights on each device count: {reason}")
+    for parameter in parameters:
+        if isinstance(parameter, EngineParameter) and kind is not mx.optimizer.SGD:
+            raise ValueError(
+                f"engine='triton' has no {name.lower()} optimizer ({name}): use 'sgd', or "
+                "engine='native'"
+            )
+        if not issubclass(kind, tuple(_LAYERWISE)):
+            continue
+        if kind not in _LAYERWISE:
+            raise ValueError(
+                f"{name} is a subclass of LAMB or LARS, and would see one shard's norms"
+            )
+        if (rate := parameter.piece.store.options.sample_rate) < 1:
+            raise ValueError(
+                f"{name} needs the whole matrix's gradient, which sample_rate={rate} does not "
+                "give: use 'sgd', 'adam', 'adagrad' or 'ftrl'"
+            )
+
+
 class ShardUpdater:
     def __init__(self, optimizer: Any, parameters: list[ShardParameter], first_index: int) -> None:
+        _check_optimizer(optimizer, parameters)
         self._optimizer = optimizer
         self.indices = {p: index for index, p in enumerate(parameters, first_index)}
         self.pieces = list(dict.fromkeys(p.piece for p in parameters))
         self._states: dict[ShardParameter, Any] = {}
         optimizer.param_dict.update({index: p for p, index in self.indices.items()})
-        name = type(optimizer).__name__
-        if parameters and isinstance(optimizer, _LAYERWISE):
-            raise ValueError(f"the {name} optimizer cannot update a sharded head")
-        on_engine = any(isinstance(p, EngineParameter) for p in parameters)
-        if on_engine and type(optimizer) is not mx.optimizer.SGD:
-            raise ValueError(
-                f"engine='triton' has no {name.lower()} optimizer ({name}): use 'sgd', or engine='native'"
-            )
+        if optimizer.idx2name:
+            # LARS tells biases by these names. The user's numbering knows nothing of the shards.
+            optimizer.idx2name = {index: p.name for index, p in optimizer.param_dict.items()}
 
     def parameters(self, piece: Piece) -> list[ShardParameter]:
         """Those of `piece` that this trainer updates."""
         return [p for p in piece.trainable() if p in self.indices]
+
+    def squared_norm(self, piece: Piece) -> Any:
+        return piece.squared_norm([p.role for p in self.parameters(piece)])
 
     def state(self, parameter: ShardParameter) -> Any:
         if parameter not in self._states:
@@ -57,7 +85,22 @@ class ShardUpdater:
             self._states[parameter] = state
         return self._states[parameter]
 
-    def update(self, piece: Any) -> None:
+    def update(self, pieces: Sequence[Piece]) -> None:
+        rule = _LAYERWISE.get(type(self._optimizer))
+        if rule is None:
+            for piece in pieces:
+                self._update_piece(piece)
+            return
+        arrays = defaultdict(list)
+        for piece in pieces:
+            gradients = piece.gradient()[1]
+            for p in self.parameters(piece):
+                slot = layerwise.Slot(self.indices[p], p.array, gradients[p.role], self.state(p))
+                arrays[piece.store, p.role].append(slot)
+        for (store, _), slots in arrays.items():
+            rule(self._optimizer, slots, store.processes.during("the head's update"))
+
+    def _update_piece(self, piece: Any) -> None:
         optimizer, parameters = self._optimizer, self.parameters(piece)
         optimizer._set_current_context(piece.ctx.device_id)
         if isinstance(parameters[0], EngineParameter):
