@@ -24,6 +24,7 @@ class Stage(IntEnum):
     LOSS = 1
     HEAD_GRADIENT = 2
     TRUNK_GRADIENT = 3
+    STATISTICS = 4
 
 
 class Square(NamedTuple):
@@ -55,7 +56,7 @@ class Watch:
     """What a step's forward passes computed, and the running statistics from before them."""
 
     def __init__(self, replicated: Sequence[Any]) -> None:
-        self.squares: list[Square] = []
+        self._squares: list[Square] = []
         self._before: dict[Any, list[Any]] = {}
         for parameter in replicated:
             if not parameter._differentiable or parameter.name.endswith(_STATISTICS):
@@ -76,14 +77,24 @@ class Watch:
 
     def note_call(self, embeddings: Sequence[Any], losses: Sequence[Any]) -> None:
         for x, loss in zip(embeddings, losses, strict=True):
-            self.squares += [
+            self._squares += [
                 Square(Stage.EMBEDDINGS, f"the embeddings on {x.context}", squared_norm(x)),
                 Square(Stage.LOSS, f"the loss on {x.context}", squared_norm(loss)),
             ]
+
+    def squares(self) -> list[Square]:
+        """The calls', and the statistics': a variance can overflow while the loss stays finite."""
+        squares = list(self._squares)
+        for arrays in zip(*(p._data for p in self._before if p.name.endswith(_STATISTICS))):
+            flat = [array.astype("float32", copy=False).reshape(-1) for array in arrays]
+            joined = mx.nd.concat(*flat, dim=0)
+            name = f"the running statistics on {joined.context}"
+            squares.append(Square(Stage.STATISTICS, name, squared_norm(joined)))
+        return squares
 
     def end_step(self, *, undo: bool) -> None:
         if undo:
             for parameter, copies in self._before.items():
                 for array, copy in zip(parameter._data, copies, strict=True):
                     array[:] = copy
-        self.squares, self._before = [], {}
+        self._squares, self._before = [], {}

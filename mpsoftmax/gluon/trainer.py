@@ -20,6 +20,9 @@ from mpsoftmax.gluon.replicas import Replicas
 from mpsoftmax.gluon.states import OptimizerStates
 from mpsoftmax.gluon.updater import ShardUpdater
 
+# These catch up with a later step, but cannot go back to an earlier one unless they start anew.
+_STEP_SCHEDULES = (mx.lr_scheduler.FactorScheduler, mx.lr_scheduler.MultiFactorScheduler)
+
 
 class ShardedTrainer(mx.gluon.Trainer):
     """Takes blocks, parameters or what `collect_params()` returns, alone or in a list.
@@ -202,7 +205,7 @@ class ShardedTrainer(mx.gluon.Trainer):
     def _find_nonfinite(self, team: Processes) -> str | None:
         if self._watch is None and self._amp_loss_scaler is None:
             return None
-        squares = [] if self._watch is None else list(self._watch.squares)
+        squares = [] if self._watch is None else self._watch.squares()
         for stage in (Stage.HEAD_GRADIENT, Stage.TRUNK_GRADIENT):
             squares += self._squares.get(stage) or self._measure(stage)
         found = first_nonfinite(squares, team)
@@ -218,9 +221,8 @@ class ShardedTrainer(mx.gluon.Trainer):
 
     def load_states(self, fname: PathLike) -> None:
         self._states("load_states").load(fname)
-        # MXNet's step schedules catch up with a later step, but cannot go back to an earlier one.
         schedule = self._optimizer.lr_scheduler
-        if schedule is not None and type(schedule) is type(self._new_schedule):
+        if isinstance(schedule, _STEP_SCHEDULES) and type(schedule) is type(self._new_schedule):
             vars(schedule).update(vars(self._new_schedule))
 
     def _states(self, doing: str) -> OptimizerStates:
