@@ -17,7 +17,7 @@ FLOOR = -1e30
 # Float16 exponentials peak at e^10, not at 1, to keep small ones out of its subnormal range.
 LIFT = {"float32": 0.0, "bfloat16": 0.0, "float16": 10.0}
 # Unshifted logits are above -64, so a larger exponent belongs to a row without any negative.
-_LARGEST_EXPONENT = 65.0
+LARGEST_EXPONENT = 65.0
 
 
 class Exponentials(NamedTuple):
@@ -39,7 +39,9 @@ class Call:
     sample: Sample | None
     blocks: list[range]
     kept: dict[range, Exponentials] = field(default_factory=dict)
-    # Each row's softmax terms over all shards, once they are known. See `loss.py`.
+    # Each block's shift, so that computing it again gives the same bits.
+    shifts: dict[range, Array] = field(default_factory=dict)
+    # Each row's softmax terms over all shards, once they are known. See `batch.py`.
     log_total: Array = None
     target_slope: Array = None
     uniform_slope: Array = None
@@ -56,7 +58,19 @@ class Call:
     def probability_factor(self, ops: Ops, shift: Array | None) -> Array:
         """What turns each row's `exp(logit - shift)` into probabilities."""
         exponent = -self.log_total if shift is None else shift - self.log_total
-        return ops.exp(ops.clip(exponent, -math.inf, _LARGEST_EXPONENT))
+        return ops.exp(ops.clip(exponent, -math.inf, LARGEST_EXPONENT))
+
+
+@dataclass
+class Sums:
+    """Running sums over a shard's blocks. The first two are relative to `shift`."""
+
+    total: Array = None  # (B,) the exponentials
+    pull: Array = None  # (B, D) the class rows, weighted by their exponentials
+    shift: Array = None
+    # For label smoothing: (D,) the class rows, and (1,) the biases.
+    rows: Array = 0.0
+    biases: Array = 0.0
 
 
 @dataclass

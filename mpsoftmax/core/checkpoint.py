@@ -56,6 +56,7 @@ def save(
             "values": dict(values or {}),
             "files": files,
         }
+        manifest["crc32"] = _checksum(manifest)
         _write_durably(folder / f"{stem}.tmp", json.dumps(manifest, indent=1).encode())
         _sync_directory(folder)
         os.replace(folder / f"{stem}.tmp", folder / f"{kind}.json")
@@ -75,6 +76,12 @@ def save(
         raise
     files = [entry for entries in team.allgather(written) for entry in entries]
     together(team, lambda: commit(files) if team.rank == 0 else None)
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    """Of all the manifest's other keys, however an editor has spaced or ordered them."""
+    rest = json.loads(json.dumps({key: manifest[key] for key in manifest if key != "crc32"}))
+    return zlib.crc32(json.dumps(rest, sort_keys=True).encode())
 
 
 def _write_files(folder: Path, stem: str, tables: Mapping[str, Table]) -> list[dict[str, Any]]:
@@ -139,7 +146,7 @@ class Checkpoint:
             if version == FORMAT_VERSION:
                 self._parse(manifest)
         except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-            raise ValueError(f"{self.path} is damaged: {error!r}") from error
+            raise ValueError(f"{self.path} is damaged: {error}") from error
         if version != FORMAT_VERSION:
             raise ValueError(
                 f"{self.path} has format version {version!r}, and this mpsoftmax reads version "
@@ -147,6 +154,8 @@ class Checkpoint:
             )
 
     def _parse(self, manifest: dict[str, Any]) -> None:
+        if manifest["crc32"] != _checksum(manifest):
+            raise ValueError("its contents do not match its checksum")
         self.shapes = {name: tuple(map(int, shape)) for name, shape in manifest["shapes"].items()}
         self.values: dict[str, Any] = dict(manifest["values"])
         self._files = []
@@ -174,8 +183,8 @@ class Checkpoint:
             yield common, self._load(file)[name][as_slice(common, file.rows[name].start)]
 
     def whole(self, name: str) -> np.ndarray:
-        chunks = sorted(self.read(name, range(self.shapes[name][0])), key=lambda c: c[0].start)
-        return np.concatenate([array for _, array in chunks])
+        files = sorted((f for f in self._files if name in f.rows), key=lambda f: f.rows[name].start)
+        return np.concatenate([self._load(file)[name] for file in files])
 
     def _holding(self, name: str, rows: range) -> list[_File]:
         return [f for f in self._files if name in f.rows and overlap(f.rows[name], rows)]

@@ -75,7 +75,8 @@ class Classes(NamedTuple):
 
     def bad(self, values: Any) -> Any:
         """Mask of the values that are no class, for NumPy arrays and torch tensors."""
-        bad = values != values.clip(0, self.number - 1) // 1
+        nearest = values.clip(0, self.number - 1)
+        bad = values != (nearest if "int" in str(values.dtype) else nearest // 1)
         return bad if self.ignore_index is None else bad & (values != self.ignore_index)
 
     def check(self, values: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -71,10 +72,10 @@ class GradientWalk:
                 operand = self._unshifted_operands[number]
                 ops.matmul(values, operand, out, add=number > 0, alpha=1 / _HEADROOM)
                 continue
-            factors = call.probability_factor(ops, shift) * backward.upstream
-            self._product(call, values, ops.scale_rows(call.x, factors), out, add=number > 0)
+            self._product(backward, values, shift, call.x, out, add=number > 0)
             if bias is not None:
-                self._product(call, values, factors.reshape((-1, 1)), bias, add=True)
+                ones = ops.full((call.x.shape[0], 1), 1)
+                self._product(backward, values, shift, ones, bias, add=True)
         if bias is None:
             return None
         ops.add_rows(bias, self.targets - block.start, self.target_factors.reshape((-1, 1)))
@@ -101,25 +102,32 @@ class GradientWalk:
             return call.kept[block]
         rows = self.shard.operand_rows(call, block, self.space)
         out = self.space.get("exponentials", block, call.x.shape[0], call.dtype)
-        return self.shard.exponentials(call, block, rows, out, self.space)
+        return self.shard.exponentials(call, block, rows, out, self.space, call.shifts.get(block))
 
-    def _unshifted_operand(self, backward: Backward) -> Array | None:
+    def _unshifted_operand(self, backward: Backward) -> Array:
         """Without a shift, one folded operand serves every block."""
-        ops, call = self.ops, backward.call
-        if self.shard.options.needs_shift(call.dtype):
+        if self.shard.options.needs_shift(backward.call.dtype):
             return None
-        factors = call.probability_factor(ops, None) * _HEADROOM * backward.upstream
-        out = self.shard.matrix(call.x.shape[0], call.x.shape[1], call.dtype)
-        return ops.scale_rows(call.x, factors, out)
+        return self.fold(backward, None, backward.call.x, _HEADROOM)
 
-    def _product(self, call: Call, values: Array, operand: Array, out: Array, *, add: bool) -> None:
-        ops, narrow = self.ops, self.shard.narrow
+    def fold(self, backward: Backward, shift: Array, a: Array, gain: float = 1.0) -> Array:
+        """Each row of `a` times its factor and `gain`, in the products' type."""
+        factors = backward.call.probability_factor(self.ops, shift) * gain * backward.upstream
+        out = self.shard.matrix(a.shape[0], a.shape[1], backward.call.dtype)
+        return self.ops.scale_rows(a, factors, out)
+
+    def _product(
+        self, backward: Backward, values: Array, shift: Array, a: Array, out: Array, *, add: bool
+    ) -> None:
+        """`values` times the folded `a`, written or added to `out`."""
+        ops, call = self.ops, backward.call
         if call.dtype != "float16":
-            ops.matmul(values, narrow(operand, call.dtype), out, add=add)
+            ops.matmul(values, self.fold(backward, shift, a), out, add=add)
             return
         # Float16 has little range: put the operand's largest element at 2^14.
-        unit = ops.clip(abs(operand).max() * 2.0**-14, 1e-37, float("inf"))
-        product = ops.matmul(values, narrow(operand / unit, call.dtype))
+        wide = ops.scale_rows(a, call.probability_factor(ops, shift) * backward.upstream)
+        unit = ops.clip(abs(wide).max() * 2.0**-14, 1e-37, math.inf)
+        product = ops.matmul(values, self.shard.narrow(wide / unit, call.dtype))
         product *= unit
         if add:
             out += product

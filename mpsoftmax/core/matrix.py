@@ -129,10 +129,6 @@ class ClassMatrix:
                     f"{stored.path} has a {name} of shape {shape}, and this head's is "
                     f"{array.shape}{hint}"
                 )
-        for key in ("seed", "training_calls"):
-            value = stored.values.get(key, 0)
-            if not isinstance(value, int) or value < 0:
-                raise ValueError(f"{stored.path} is damaged: its {key} is {value!r}")
         wanted = [item for name, array in arrays.items() for item in array.wanted(name)]
         stored.verify([*wanted, ("norm_statistics", range(2))])
         return stored

@@ -67,6 +67,9 @@ class Ops(Elementwise, Protocol):
     def split_columns(self, a: Array) -> list[Array]:
         """The slices of `a` along its last axis."""
 
+    def widen(self, a: Array) -> Array:
+        """`a` in float32, not copied if it is already."""
+
     def copy(self, a: Array, out: Array) -> Array: ...
     def exp(self, a: Array, out: Array = None) -> Array: ...
     def log(self, a: Array) -> Array: ...

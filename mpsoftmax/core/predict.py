@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from mpsoftmax.core.call import Workspace
 from mpsoftmax.core.checks import whole_number
 from mpsoftmax.core.exchange import Exchange
-from mpsoftmax.core.loss import logit_operand
 from mpsoftmax.core.ops import Array, Ops
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.shard import Shard
@@ -25,7 +24,7 @@ def predict(
 ) -> tuple[Array, Array]:
     """The int64 classes and the logits, both (b, k), for this process's (b, D) embeddings."""
     ops = exchange.ops
-    x, _ = logit_operand(ops, shards[0].options, embeddings)
+    x, _ = shards[0].maths().scaled(embeddings)
     found = [
         _shard_best(shard, whole, k, dtype)
         for shard, whole in zip(shards, exchange.share(x), strict=True)
@@ -41,7 +40,8 @@ def predict(
 def _shard_best(shard: Shard, x: Array, k: int, dtype: str) -> tuple[Array, Array]:
     """(B, k) scores and classes. A shard with fewer than k classes fills up with -inf."""
     ops, batch = shard.ops, x.shape[0]
-    call, space = shard.begin(x, None, dtype), Workspace(shard.matrix)
+    shard.begin_call()
+    call, space = shard.call(x, shard.narrow(x, dtype), dtype), Workspace(shard.matrix)
     scores = ops.full((k, batch), -math.inf)
     _, classes = ops.top_k(scores, k)
     for block in call.blocks:

@@ -5,27 +5,15 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 
-from mpsoftmax.core.call import FLOOR, LIFT, Backward, Call, Exponentials, Workspace
+from mpsoftmax.core.batch import BatchMaths
+from mpsoftmax.core.call import FLOOR, LIFT, Backward, Call, Exponentials, Sums, Workspace
 from mpsoftmax.core.gradient import GradientWalk
 from mpsoftmax.core.ops import Array, Index, Ops
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.sampling import Sample
-
-
-@dataclass
-class Sums:
-    """Running sums over a shard's blocks. The first two are relative to `shift`."""
-
-    total: Array = None  # (B,) the exponentials
-    pull: Array = None  # (B, D) the class rows, weighted by their exponentials
-    shift: Array = None
-    # For label smoothing: (D,) the class rows, and (1,) the biases.
-    rows: Array = 0.0
-    biases: Array = 0.0
 
 
 class Shard:
@@ -43,8 +31,10 @@ class Shard:
         self._budget: float | None = None
         self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
 
-    def rows_of(self, classes: Index) -> Index:
+    def rows_of(self, classes: Index, ignored: int | None = None) -> Index:
         """Each class's row in this shard, or -1."""
+        if ignored is not None and ignored in self.classes:
+            classes = self.ops.xp.where(classes == ignored, -1, classes)
         rows = classes - self.classes.start
         return self.ops.xp.where(rows < len(self.classes), rows.clip(-1), -1)
 
@@ -61,11 +51,24 @@ class Shard:
     def block_size(self, batch: int, dtype: str) -> int:
         return self.ops.block_size(batch, self.options.width)
 
-    def begin(self, x: Array, targets: Index, dtype: str, sample: Sample | None = None) -> Call:
+    def maths(self) -> BatchMaths:
+        return BatchMaths(self)
+
+    def begin_call(self) -> None:
+        """Called before a batch reads the weights."""
+
+    def call(
+        self,
+        x: Array,
+        operand: Array,
+        dtype: str,
+        targets: Index = None,
+        sample: Sample | None = None,
+    ) -> Call:
         size = len(self.classes) if sample is None else sample.rows.shape[0]
         blocks = blocks_of(range(size), self.block_size(x.shape[0], dtype))
         targets = targets if sample is None else sample.targets
-        call = Call(x, self.narrow(x, dtype), dtype, targets, sample, blocks)
+        call = Call(x, operand, dtype, targets, sample, blocks)
         self._calls.add(call)
         return call
 
@@ -92,7 +95,8 @@ class Shard:
             else:
                 out = space.get("exponentials", block, batch, call.dtype)
             rows = self.operand_rows(call, block, space)
-            exponentials = self.exponentials(call, block, rows, out, space)
+            exponentials = self.exponentials(call, block, rows, out, space, sums.shift)
+            call.shifts[block] = exponentials.shift
             if spare >= 0:
                 call.kept[block] = exponentials
             self._accumulate(sums, exponentials, rows if pull else None)
@@ -141,8 +145,9 @@ class Shard:
         return out
 
     def exponentials(
-        self, call: Call, block: range, rows: Array, out: Array, space: Workspace
+        self, call: Call, block: range, rows: Array, out: Array, space: Workspace, least: Array
     ) -> Exponentials:
+        """Fill `out`. The shift, if any, is no smaller than `least`, if any."""
         ops = self.ops
         logits = out if call.dtype == "float32" else space.get("logits", block, out.shape[1])
         self.logits(call, block, rows, logits)
@@ -150,27 +155,25 @@ class Shard:
         shift = None
         if self.options.needs_shift(call.dtype):
             shift = ops.clip(ops.column_max(logits), FLOOR, math.inf) - LIFT[call.dtype]
+            shift = shift if least is None else ops.maximum(shift, least)
             logits -= shift.reshape((1, -1))
         ops.exp(logits, out)
         return Exponentials(out, ops.column_sum(out), shift)
 
     def _accumulate(self, sums: Sums, block: Exponentials, rows: Array | None) -> None:
-        ops = self.ops
-        if sums.total is None:
-            sums.total, sums.shift = block.total, block.shift
+        ops, first = self.ops, sums.total is None
+        if sums.shift is not None:
+            shrink = ops.exp(sums.shift - block.shift)
+            sums.total = sums.total * shrink
             if rows is not None:
-                sums.pull = ops.matmul(block.values, rows, flip="a")
-        elif block.shift is None:
-            sums.total = sums.total + block.total
-            if rows is not None:
-                ops.matmul(block.values, rows, sums.pull, flip="a", add=True)
-        else:
-            shift = ops.maximum(sums.shift, block.shift)
-            old, new = ops.exp(sums.shift - shift), ops.exp(block.shift - shift)
-            sums.total, sums.shift = sums.total * old + block.total * new, shift
-            if rows is not None:
-                ops.scale_rows(sums.pull, old, sums.pull)
-                ops.add_scaled_rows(sums.pull, ops.matmul(block.values, rows, flip="a"), new)
+                self.shrink_rows(sums.pull, shrink)
+        sums.total, sums.shift = block.total if first else sums.total + block.total, block.shift
+        if rows is not None:
+            sums.pull = ops.matmul(block.values, rows, sums.pull, flip="a", add=not first)
+
+    def shrink_rows(self, a: Array, factors: Array) -> None:
+        """Scale in place by factors that are mostly 1."""
+        self.ops.scale_rows(a, factors, a)
 
     def _accumulate_rows(self, sums: Sums, call: Call, block: range, rows: Array) -> None:
         ops, live = self.ops, call.live(block)

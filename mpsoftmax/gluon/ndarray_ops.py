@@ -107,6 +107,9 @@ class NDArrayOps(ElementwiseOps):
     def transpose(self, a: Array) -> Array:
         return nd.transpose(a)
 
+    def widen(self, a: Array) -> Array:
+        return a.astype("float32", copy=False)
+
     def copy(self, a: Array, out: Array) -> Array:
         return a.copyto(out)
 

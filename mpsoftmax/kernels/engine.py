@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core.accumulation import Pass, split_passes
-from mpsoftmax.core.call import LIFT, Backward, Call, Exponentials, Workspace
+from mpsoftmax.core.call import Backward, Call, Exponentials, Workspace
 from mpsoftmax.core.gradient import GradientWalk
 from mpsoftmax.core.options import ITEM_BYTES, Options
 from mpsoftmax.core.partition import as_slice
-from mpsoftmax.core.sampling import Sample
-from mpsoftmax.kernels import exponentials, rows
+from mpsoftmax.kernels import batch_rows, exponentials, rows
+from mpsoftmax.kernels.maths import KernelMaths
 from mpsoftmax.kernels.operand_copy import OperandCopy
 from mpsoftmax.kernels.rules import SGD, Update
 from mpsoftmax.kernels.shard import TensorShard
 
-# A block's exponentials, operand rows and gradient rows together.
-WORKSPACE_BYTES = 800 * 2**20
+# For a block's exponentials, operand rows and gradient rows, and some (B, D) arrays beside them.
+WORKSPACE_BYTES = 900 * 2**20
+_BATCH_ARRAYS = 4
 # Row strides are multiples of this, which tensor descriptors and cuBLAS's fast kernels need.
 _ALIGNMENT = 16
 
@@ -42,7 +43,8 @@ class TritonShard(TensorShard):
 
     def on_device(self) -> AbstractContextManager[object]:
         """Triton launches on the current device, wherever the tensors are."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        elsewhere = self.device.type == "cuda" and self.device.index != torch.cuda.current_device()
+        return torch.cuda.device(self.device) if elsewhere else nullcontext()
 
     def matrix(self, rows: int, columns: int, dtype: str) -> Tensor:
         padded = self.ops.empty((rows, _aligned(columns)), dtype)
@@ -54,7 +56,8 @@ class TritonShard(TensorShard):
     def block_size(self, batch: int, dtype: str) -> int:
         item, width = ITEM_BYTES[dtype], _aligned(self.options.width)
         gradient_item = 2 if self._narrow_product(dtype) else 4
-        size = WORKSPACE_BYTES // (_aligned(batch) * item + width * (item + gradient_item))
+        room = max(WORKSPACE_BYTES - _BATCH_ARRAYS * 4 * batch * width, WORKSPACE_BYTES // 2)
+        size = room // (_aligned(batch) * item + width * (item + gradient_item))
         # Whole waves of tiles keep every processor busy to the end of a block.
         wave = next((n for n in (256 * self.processors, 64 * self.processors) if n <= size), 16)
         return max(wave, size // wave * wave)
@@ -71,9 +74,15 @@ class TritonShard(TensorShard):
     def spare_bytes(self) -> float:
         return super().spare_bytes() - self._copy.bytes
 
-    def begin(self, x: Tensor, targets: Tensor, dtype: str, sample: Sample | None = None) -> Call:
+    def maths(self) -> KernelMaths:
+        return KernelMaths(self)
+
+    def begin_call(self) -> None:
         self._copy.check(self.weight)
-        return super().begin(x, targets, dtype, sample)
+
+    def shrink_rows(self, a: Tensor, factors: Tensor) -> None:
+        with self.on_device():
+            batch_rows.shrink_rows(a, factors)
 
     def operand_rows(self, call: Call, block: range, space: Workspace) -> Tensor:
         copy = self._copy.rows(call.dtype) if call.sample is None else None
@@ -84,12 +93,13 @@ class TritonShard(TensorShard):
             return rows.operand_rows(self.row_block(call, block), out)
 
     def exponentials(
-        self, call: Call, block: range, rows: Tensor, out: Tensor, space: Workspace
-    ) -> Exponentials:
+        self, call: Call, block: range, rows: Tensor, out: Tensor, space: Workspace,
+        least: Tensor | None,
+    ) -> Exponentials:  # fmt: skip
         with self.on_device():
             return exponentials.exponentials(
                 call.operand, rows, out, self.offsets(call, block), call.targets, block.start,
-                lift=LIFT[call.dtype] if self.options.needs_shift(call.dtype) else None,
+                shifted=self.options.needs_shift(call.dtype), least=least,
                 tiling=exponentials.choose_tiling(call.dtype, self.hopper),
                 processors=self.processors,
             )  # fmt: skip
@@ -138,10 +148,15 @@ class _KernelWalk(GradientWalk):
     def gather_target_terms(self) -> None:
         uniform = None if self.uniform is None else self.uniform.weight
         with self.shard.on_device():
-            summed = rows.sum_targets(
+            summed = batch_rows.sum_targets(
                 self.x, self.target_factors, self.targets, self.blocks[-1].stop
             )
         self.terms = rows.ExtraTerms(*summed, uniform)
+
+    def fold(self, backward: Backward, shift: Tensor, a: Tensor, gain: float = 1.0) -> Tensor:
+        out = self.shard.matrix(a.shape[0], a.shape[1], backward.call.dtype)
+        with self.shard.on_device():
+            return batch_rows.fold(a, backward.call.log_total, shift, backward.upstream, gain, out)
 
     def finish(self, block: range, out: Tensor) -> None:
         with self.shard.on_device():

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from mpsoftmax.core.call import FLOOR, Exponentials
+from mpsoftmax.core.call import FLOOR, LIFT, Exponentials
 
 
 class Tiling(NamedTuple):
@@ -27,6 +27,12 @@ class Tiling(NamedTuple):
 _HOPPER = Tiling(128, 256, 64, 8, 3, True)
 _PORTABLE = Tiling(128, 128, 32, 4, 4, False)
 _FLOAT32 = Tiling(128, 64, 32, 4, 3, False)
+
+# Row tiles that sweep the classes together: their part of the embeddings stays in the L2 cache.
+_GROUP = tl.constexpr(16)
+# Bfloat16 and float32 have range to spare, so their shifts are rounded to multiples of this.
+# Then tiles nearly always agree on a row's shift, and nothing has to be rescaled.
+_SHIFT_STEP = 64
 
 
 def has_hopper_features(device: torch.device) -> bool:
@@ -59,14 +65,16 @@ def _exponentials(
     offsets: tl.tensor, targets: tl.tensor, batch: tl.tensor, count: tl.tensor,
     first_class: tl.tensor, out_stride: tl.tensor, floor: tl.tensor, lift: tl.tensor,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, CLASSES: tl.constexpr,
-    DEPTH: tl.constexpr, DESCRIPTORS: tl.constexpr,
+    DEPTH: tl.constexpr, DESCRIPTORS: tl.constexpr, SHIFT_STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each tile's exponentials and row sums. With `shifts`, relative to the tile's own maxima."""
-    row_tiles = tl.cdiv(batch, ROWS)
-    tiles = row_tiles * tl.cdiv(count, CLASSES)
+    row_tiles, class_tiles = tl.cdiv(batch, ROWS), tl.cdiv(count, CLASSES)
+    tiles = row_tiles * class_tiles
     # Neighbouring programs share a tile of the weight, so that it is read from memory once.
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=DESCRIPTORS):
-        row, class_tile = tile % row_tiles * ROWS, tile // row_tiles
+        group, place = tile // (class_tiles * _GROUP), tile % (class_tiles * _GROUP)
+        height = tl.minimum(_GROUP, row_tiles - group * _GROUP)
+        row, class_tile = (group * _GROUP + place % height) * ROWS, place // height
         first = class_tile * CLASSES
         logits = tl.zeros((ROWS, CLASSES), tl.float32)
         for column in range(0, WIDTH, DEPTH):
@@ -84,10 +92,12 @@ def _exponentials(
         logits = tl.where(counted, logits, -float("inf"))
         if shifts is not None:
             shift = tl.maximum(tl.max(logits, 1), floor) - lift
-            tl.store(shifts + class_tile * batch + rows, shift, rows < batch)
+            if SHIFT_STEP > 0:
+                shift = tl.floor(shift / SHIFT_STEP + 0.5) * SHIFT_STEP
+            tl.store(shifts + rows * class_tiles + class_tile, shift, rows < batch)
             logits -= shift[:, None]
         values = tl.exp2(logits * 1.4426950408889634)
-        tl.store(totals + class_tile * batch + rows, tl.sum(values, 1), rows < batch)
+        tl.store(totals + rows * class_tiles + class_tile, tl.sum(values, 1), rows < batch)
         if DESCRIPTORS:
             out.store([first, row], values.to(out.dtype).T)
         else:
@@ -102,27 +112,33 @@ def _rescale(
 ) -> None:  # fmt: skip
     """Multiply the exponentials by their tile's factor for each row."""
     row_tiles = tl.cdiv(batch, ROWS)
-    first = tl.program_id(0) // row_tiles * CLASSES
+    first = tl.program_id(0) // row_tiles * TILE_CLASSES
     rows = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
-    classes = first + tl.arange(0, CLASSES)
-    factor = tl.load(factors + first // TILE_CLASSES * batch + rows, rows < batch, 0.0)
-    places = values + classes[:, None] * stride + rows[None, :]
-    inside = (classes < count)[:, None] & (rows < stride)[None, :]
-    tl.store(places, tl.load(places, inside).to(tl.float32) * factor[None, :], inside)
+    factor = tl.load(
+        factors + rows * tl.cdiv(count, TILE_CLASSES) + first // TILE_CLASSES, rows < batch, 1.0
+    )
+    if tl.min(factor) < 1:
+        for start in range(first, first + TILE_CLASSES, CLASSES):
+            classes = start + tl.arange(0, CLASSES)
+            places = values + classes[:, None] * stride + rows[None, :]
+            inside = (classes < count)[:, None] & (rows < stride)[None, :]
+            tl.store(places, tl.load(places, inside).to(tl.float32) * factor[None, :], inside)
 
 
 def exponentials(
     x: Tensor, weight: Tensor, out: Tensor, offsets: Tensor | None, targets: Tensor,
-    first_class: int, *, lift: float | None, tiling: Tiling, processors: int,
+    first_class: int, *, shifted: bool, least: Tensor | None, tiling: Tiling, processors: int,
 ) -> Exponentials:  # fmt: skip
-    """Fill `out` (classes, B). `lift` is None where the logits need no shift.
+    """Fill `out` (classes, B).
 
     `x` and `weight` have one row stride, and all three have under 2^31 elements.
     """
     (count, batch), (rows, classes, depth) = out.shape, tiling[:3]
-    totals = out.new_empty((triton.cdiv(count, classes), batch), dtype=torch.float32)
-    shifts = None if lift is None else torch.empty_like(totals)
-    programs = len(totals) * triton.cdiv(batch, rows)
+    class_tiles = triton.cdiv(count, classes)
+    totals = out.new_empty((batch, class_tiles), dtype=torch.float32)
+    shifts = torch.empty_like(totals) if shifted else None
+    half = x.dtype == torch.float16
+    programs = class_tiles * triton.cdiv(batch, rows)
     operands: list[Tensor | TensorDescriptor] = [x, weight, out]
     if tiling.descriptors:
         programs = min(programs, processors)
@@ -130,13 +146,14 @@ def exponentials(
         operands = [TensorDescriptor.from_tensor(*tile) for tile in tiles]
     _exponentials[(programs,)](
         *operands, totals, shifts, offsets, targets, batch, count, first_class, out.stride(0),
-        FLOOR, lift or 0.0, x.shape[1], x.stride(0), rows, classes, depth, tiling.descriptors,
+        FLOOR, LIFT["float16"] * half, x.shape[1], x.stride(0), rows, classes, depth,
+        tiling.descriptors, 0 if half else _SHIFT_STEP,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if shifts is None:
-        return Exponentials(out, totals.sum(0), None)
-    shift = shifts.amax(0)
-    factors = shifts.sub_(shift).exp_()
-    grid = (triton.cdiv(count, 16) * triton.cdiv(batch, 512),)
+        return Exponentials(out, totals.sum(1), None)
+    shift = shifts.amax(1) if least is None else torch.maximum(shifts.amax(1), least)
+    factors = shifts.sub_(shift[:, None]).exp_()
+    grid = (class_tiles * triton.cdiv(batch, 512),)
     _rescale[grid](out, factors, batch, count, out.stride(0), classes, 16, 512)
-    return Exponentials(out, totals.mul_(factors).sum(0), shift)
+    return Exponentials(out, totals.mul_(factors).sum(1), shift)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpsoftmax.core.ops import TINY_SQUARE
 from mpsoftmax.kernels.rules import SGD, Update
-
-_TINY_SQUARE = tl.constexpr(TINY_SQUARE)
+from mpsoftmax.kernels.whole_rows import inverse_norms, row_tiling
 
 
 class RowBlock(NamedTuple):
@@ -35,20 +32,11 @@ class ExtraTerms(NamedTuple):
 
 
 def _launch(kernel: Any, block: RowBlock, *arguments: Any, **constants: Any) -> None:
-    width = block.weight.shape[1]
-    columns = triton.next_power_of_2(width)
-    rows = max(1, min(64, 2048 // columns))
-    kernel[(triton.cdiv(block.size, rows),)](
-        block.weight, block.rows, block.first, block.size, *arguments, WIDTH=width, ROWS=rows,
-        COLUMNS=columns, NORMALIZE=block.normalize, num_warps=max(4, min(16, columns // 512)),
-        **constants,
+    grid, tiling = row_tiling(block.size, block.weight.shape[1])
+    kernel[grid](
+        block.weight, block.rows, block.first, block.size, *arguments, NORMALIZE=block.normalize,
+        **tiling, **constants,
     )  # fmt: skip
-
-
-@triton.jit
-def _inverse_norms(w: tl.tensor) -> tl.tensor:
-    squares = tl.sum(w * w, 1)[:, None]
-    return tl.where(squares > _TINY_SQUARE, tl.rsqrt(tl.maximum(squares, _TINY_SQUARE)), 0.0)
 
 
 @triton.jit
@@ -73,7 +61,7 @@ def _operand(
     places, columns, at, inside = _locate(rows, first, size, WIDTH, ROWS, COLUMNS)
     w = tl.load(weight + at, inside, 0.0)
     if NORMALIZE:
-        w *= _inverse_norms(w)
+        w *= inverse_norms(w)
     tl.store(out + places * stride + columns, w, inside)
 
 
@@ -81,46 +69,6 @@ def operand_rows(block: RowBlock, out: Tensor) -> Tensor:
     """Gather, normalise and narrow in one pass."""
     _launch(_operand, block, out, out.stride(0))
     return out
-
-
-@triton.jit(do_not_specialize=["batch"])
-def _sum_targets(
-    x: tl.tensor, factors: tl.tensor, targets: tl.tensor, owners: tl.tensor, sums: tl.tensor,
-    batch: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SCAN: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
-    """The first row with each label adds up that label's rows, in order and without atomics."""
-    row = tl.program_id(0)
-    target = tl.load(targets + row)
-    if target >= 0:
-        earliest, latest = row, row
-        for start in range(0, batch, SCAN):
-            others = start + tl.arange(0, SCAN)
-            same = tl.load(targets + others, others < batch, -1) == target
-            earliest = tl.minimum(earliest, tl.min(tl.where(same, others, row)))
-            latest = tl.maximum(latest, tl.max(tl.where(same, others, row)))
-        if earliest == row:
-            columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-            total = tl.zeros((COLUMNS,), tl.float32)
-            for start in range(row, latest + 1, CHUNK):
-                members = start + tl.arange(0, CHUNK)
-                member = tl.load(targets + members, members < batch, -1) == target
-                if tl.max(member.to(tl.int32)) > 0:
-                    at = members[:, None].to(tl.int64) * WIDTH + columns[None, :]
-                    terms = tl.load(x + at, member[:, None] & (columns < WIDTH)[None, :], 0.0)
-                    total += tl.sum(terms * tl.load(factors + members, member, 0.0)[:, None], 0)
-            tl.store(sums + row.to(tl.int64) * WIDTH + columns, total, columns < WIDTH)
-            tl.store(owners + target, row)
-
-
-def sum_targets(x: Tensor, factors: Tensor, targets: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """`ExtraTerms`' owners and sums, for the terms `x[i] * factors[i]` of class `targets[i]`."""
-    (batch, width), sums = x.shape, torch.empty_like(x)
-    owners = torch.full((classes,), -1, dtype=torch.int32, device=x.device)
-    columns = min(512, triton.next_power_of_2(width))
-    grid = (batch, triton.cdiv(width, columns))
-    _sum_targets[grid](x, factors, targets, owners, sums, batch, width, columns, 1024, 32)
-    return owners, sums
 
 
 @triton.jit
@@ -136,7 +84,7 @@ def _gradient(
     if uniform is not None:
         gradient += tl.where(inside, tl.load(uniform + columns, columns < WIDTH, 0.0), 0.0)
     if NORMALIZE:
-        inverse = _inverse_norms(w)
+        inverse = inverse_norms(w)
         gradient = (gradient - w * (tl.sum(gradient * w, 1)[:, None] * inverse * inverse)) * inverse
     return gradient
 
@@ -156,8 +104,12 @@ def _finish(
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     places, columns, at, inside = _locate(rows, first, size, WIDTH, ROWS, COLUMNS)
-    w = tl.load(weight + at, inside, 0.0)
     mine, real = product + places * stride + columns, _real(live, first, size, places)
+    if not NORMALIZE and uniform is None:
+        # Only the targets' rows change.
+        real &= tl.load(owners + first + places, real, -1) >= 0
+        inside &= real
+    w = tl.load(weight + at, inside, 0.0)
     gradient = _gradient(
         w, mine, owners + first + places, sums, uniform, columns, real, WIDTH, NORMALIZE
     )
@@ -183,7 +135,7 @@ def _update(
     places, columns, at, inside = _locate(rows, first, size, WIDTH, ROWS, COLUMNS)
     real = _real(live, first, size, places)
     inside &= real
-    stepping = inside & (tl.full((ROWS, 1), tl.load(go), tl.float32) != 0)
+    stepping = inside & (tl.full((ROWS, 1), tl.load(go).to(tl.float32), tl.float32) != 0)
     w = tl.load(weight + at, inside, 0.0)
     if means is not None:
         mean = tl.load(means + at, inside, 0.0)
@@ -213,7 +165,7 @@ def _update(
     w = tl.where(stepping, w + change, w)
     tl.store(weight + at, w, stepping)
     if operand is not None:
-        tl.store(operand + mine, w * _inverse_norms(w) if NORMALIZE else w, inside)
+        tl.store(operand + mine, w * inverse_norms(w) if NORMALIZE else w, inside)
 
 
 def rule_arguments(update: Update) -> tuple[Any, ...]:

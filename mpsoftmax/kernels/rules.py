@@ -68,7 +68,7 @@ class Update:
 
     rule: SGD | AdamW
     state: Sequence[Tensor]
-    # Float32 scalars on the device: the gradient's factor, and 1 to step or 0 to change nothing.
+    # Scalars on the device: the gradient's factor, and 1 or True to step, or else change nothing.
     scale: Tensor
     go: Tensor
 
@@ -77,7 +77,7 @@ class Update:
         gradient.mul_(self.scale).masked_fill_(self.go == 0, 0)
         arrays = [w, *self.state]
         parts = [array[rows] for array in arrays]
-        self.rule.apply(parts[0], gradient, parts[1:], self.go)
+        self.rule.apply(parts[0], gradient, parts[1:], self.go.float())
         if isinstance(rows, Tensor):
             for array, part in zip(arrays, parts, strict=True):
                 array.index_copy_(0, rows, part)

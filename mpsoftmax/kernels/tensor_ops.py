@@ -88,6 +88,9 @@ class TensorOps:
     def transpose(self, a: Tensor) -> Tensor:
         return a.T.contiguous()
 
+    def widen(self, a: Tensor) -> Tensor:
+        return a.float()
+
     def copy(self, a: Tensor, out: Tensor) -> Tensor:
         return out.copy_(a)
 

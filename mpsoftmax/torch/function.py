@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,8 @@ class Plan:
     labels: Tensor  # (B,) int64
     request: loss.Request
     reduction: str
+    # False on the device if a label is bad; None if the host has checked them.
+    labels_good: Tensor | None
     # Set by the forward pass.
     call: Call = field(init=False)
 
@@ -38,7 +41,7 @@ class Plan:
 
 
 class ShardedLoss(torch.autograd.Function):
-    """Inputs: float32 (b, D) embeddings, and either the parameters or a (B,) `probe`.
+    """Inputs: (b, D) embeddings, and either the parameters or a (B,) `probe`.
 
     With the parameters, their gradient is stored as usual. The probe's gradient is instead each
     row's upstream factor, from which the optimizer computes theirs.
@@ -50,22 +53,13 @@ class ShardedLoss(torch.autograd.Function):
         probe: Tensor | None,
     ) -> Tensor:  # fmt: skip
         result = loss.forward([plan.shard], plan.exchange, x, [plan.labels], plan.request)
-        plan.call, ctx.plan, ctx.divisor = result.calls[0], plan, 1
+        plan.call, ctx.plan, ctx.dtype = result.calls[0], plan, x.dtype
         # Saving the parameters makes autograd refuse a backward pass after they have changed.
         ctx.save_for_backward(result.gradient, plan.shard.weight, plan.shard.bias)
-        if plan.reduction == "none":
-            return result.losses
-        total = plan.exchange.share(result.losses)[0].sum()
-        if plan.reduction == "sum":
-            return total
-        ignored = plan.shard.options.ignore_index
-        if ignored is None:
-            ctx.divisor = len(plan.labels)
-            return total / ctx.divisor
-        count = (plan.labels != ignored).sum()
-        # As in PyTorch, the mean of no rows is NaN and has a zero gradient.
-        ctx.divisor = count.clamp(min=1)
-        return total / count
+        value, ctx.divisor = _reduced(plan, result.losses)
+        return (
+            value if plan.labels_good is None else value.masked_fill_(~plan.labels_good, math.nan)
+        )
 
     @staticmethod
     @once_differentiable
@@ -74,7 +68,11 @@ class ShardedLoss(torch.autograd.Function):
         _, for_x, for_weight, for_bias, for_probe = ctx.needs_input_grad
         with torch.autocast(weight.device.type, enabled=False):
             local, whole = _row_factors(plan, upstream, ctx.divisor)
-            x_gradient = gradient * local if for_x else None
+            x_gradient = None
+            if for_x:
+                x_gradient = torch.mul(
+                    gradient, local, out=torch.empty_like(gradient, dtype=ctx.dtype)
+                )
             if not (for_weight or for_bias):
                 return None, x_gradient, None, None, whole if for_probe else None
             plan.shard.weight, plan.shard.bias = weight, bias
@@ -93,6 +91,20 @@ class ShardedLoss(torch.autograd.Function):
         )
 
 
+def _reduced(plan: Plan, losses: Tensor) -> tuple[Tensor, Tensor | int]:
+    """The loss, and what its gradient is divided by."""
+    if plan.reduction == "none":
+        return losses, 1
+    (everyone,), ignored = plan.exchange.share(losses), plan.shard.options.ignore_index
+    if plan.reduction == "sum":
+        return everyone.sum(), 1
+    if ignored is None:
+        return everyone.mean(), len(everyone)
+    count = (plan.labels != ignored).sum()
+    # As in PyTorch, the mean of no rows is NaN and has a zero gradient.
+    return everyone.sum() / count, count.clamp(min=1)
+
+
 def _row_factors(plan: Plan, upstream: Tensor, divisor: Tensor | int) -> tuple[Tensor, Tensor]:
     """The factors of this rank's embedding gradients, and of all B rows for the weights.
 
@@ -103,5 +115,5 @@ def _row_factors(plan: Plan, upstream: Tensor, divisor: Tensor | int) -> tuple[T
         return upstream[:, None], plan.exchange.share(upstream)[0] / size
     if size > 1:
         upstream = plan.ranks.exchange(plan.exchange.ops, [1] * size).share(upstream[None])[0].sum()
-    local = upstream / divisor
-    return local, local.expand(batch) / size
+    whole = upstream.expand(batch) / (divisor * size)
+    return whole[0] if size == 1 else upstream / divisor, whole

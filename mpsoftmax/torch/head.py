@@ -131,12 +131,12 @@ class ShardedSoftmaxHead(torch.nn.Module):
             return batch.LocalBatch(rows, wants, labels.is_floating_point(), mode)
 
         whole = batch.agree(self._ranks, describe)
-        x = embeddings.reshape(-1, options.width).float()
+        x = embeddings if embeddings.ndim == 2 else embeddings.flatten(0, -2)
         if whole.wants_gradient and not x.requires_grad:
             # The other ranks' backward passes need this one's.
             x = x.detach().requires_grad_()
         if not any(whole.sizes):
-            nothing = x.sum(1).reshape(embeddings.shape[:-1])
+            nothing = x.float().sum(1).reshape(embeddings.shape[:-1])
             return nothing if reduction == "none" else getattr(nothing, reduction)()
 
         shard, late = self._bound_shard(), late if learning else None
@@ -146,16 +146,14 @@ class ShardedSoftmaxHead(torch.nn.Module):
             batch.product_dtype(embeddings, options), self.training, whole.wants_gradient,
             learning, self._sampling.next_key(self.training), self.norm_statistics,
         )  # fmt: skip
-        plan = Plan(shard, self._ranks, exchange, all_labels, request, reduction)
+        plan = Plan(shard, self._ranks, exchange, all_labels, request, reduction, good)
         with torch.autocast(x.device.type, enabled=False):
             if late is None:
                 loss = ShardedLoss.apply(plan, x, self.weight, self.bias, None)
             else:
-                probe = x.new_empty(len(all_labels)).requires_grad_()
+                probe = shard.ops.empty(all_labels.shape).requires_grad_()
                 probe.register_hook(lambda upstream: late.add(*plan.backward(upstream), good))
                 loss = ShardedLoss.apply(plan, x, None, None, probe)
-        if good is not None:
-            loss = loss + good.float().log_().mul_(0)
         return loss.reshape(embeddings.shape[:-1]) if reduction == "none" else loss
 
     @torch.compiler.disable

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.kernels.rules import SGD, AdamW, Update
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.late import LateGradient
+
+
+def _count_foreign_step(head: weakref.ref[ShardedSoftmaxHead], *_: Any) -> None:
+    """Fused optimizers leave no trace of writing, so the engine's copy would go stale."""
+    if (alive := head()) is not None and alive.weight.grad is not None:
+        increment_version(alive.weight)
 
 
 class _ShardOptimizer(torch.optim.Optimizer):
@@ -29,6 +39,8 @@ class _ShardOptimizer(torch.optim.Optimizer):
         self._head, self._late = head, LateGradient(head.weight.device, states)
         super().__init__([*head.parameters(), self._late.stand_in], defaults)
         head._hand_gradient_to(self._late)
+        hook = register_optimizer_step_post_hook(partial(_count_foreign_step, weakref.ref(head)))
+        weakref.finalize(self, hook.remove)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -59,15 +71,15 @@ class _ShardOptimizer(torch.optim.Optimizer):
                     self._update(p, scale, go) if p is not None and p.requires_grad else None
                     for p in (head.weight, head.bias)
                 )
+                # Kernels write behind autograd's back.
+                increment_version(head.weight)
                 head._bound_shard().step(backwards, weight, bias)
-            # Kernels write behind autograd's back.
-            torch.autograd.graph.increment_version(head.weight)
         late.end_step()
         return loss
 
     def _scale_and_go(self) -> tuple[Tensor, Tensor]:
         scale, good = self._late.factor, self._late.labels_good
-        go = torch.ones_like(scale) if good is None else good.float()
+        go = torch.ones_like(scale) if good is None else good
         if (loss_scale := getattr(self, "grad_scale", None)) is not None:
             scale = scale / loss_scale.reshape(())
         if (overflow := getattr(self, "found_inf", None)) is not None:
@@ -126,7 +138,7 @@ class ShardAdamW(_ShardOptimizer):
 
     def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
         group, state = self.param_groups[0], self.state[parameter]
-        state["step"] = state["step"].to(go.device) + go if "step" in state else go
+        state["step"] = state["step"].to(go.device) + go if "step" in state else go.float()
         beta1, beta2 = group["betas"]
         rule = AdamW(
             float(group["lr"]), beta1, beta2, group["eps"], group["weight_decay"], state["step"]
