@@ -1,0 +1,49 @@
+"""`mpsoftmax check`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import platform
+import re
+from functools import partial
+from importlib import import_module
+
+from mpsoftmax import __version__
+from mpsoftmax.run.config import RunConfig
+from mpsoftmax.run.devices import choose_devices
+
+TOLERANCE = 1e-4
+_REPORTED = re.compile(r"numpy|torch|triton|mxnet.*|nvidia-(cuda-runtime|cublas|cudnn|nccl).*")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gpus", type=int, help="devices to use (default: all)")
+    parser.add_argument("--cpu", action="store_true", help="use that many CPU contexts or ranks")
+    parser.add_argument("--framework", choices=["auto", "gluon", "torch"], default="auto")
+    parser.add_argument("--engine", choices=["auto", "native", "triton"], default="auto")
+
+
+def run(args: argparse.Namespace) -> int:
+    """The status is 1 if any relative error passes the tolerance."""
+    print(f"mpsoftmax {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    print(", ".join(f"{n} {v}" for n, v in sorted(installed.items()) if _REPORTED.fullmatch(n)))
+    # Devices are chosen as for a training run, which must have a length.
+    config = RunConfig(framework=args.framework, gpus=args.gpus, cpu=args.cpu, steps=1)
+    devices = choose_devices(config, cpu_will_do=True)
+    print(f"{devices.framework} on {devices.count} × {'GPU' if devices.on_gpu else 'CPU'}")
+
+    job = partial(import_module(f"mpsoftmax.check.{devices.framework}").check, args.engine)
+    if devices.framework == "torch":
+        from mpsoftmax.run.ranks import launch
+
+        report = launch(job, devices)
+    else:
+        report = job(devices)
+    print(f"{'Relative error against float64':36}{'loss':>9}{'x grad':>9}{'w grad':>9}")
+    passed = {name: all(error < TOLERANCE for error in errors) for name, errors in report.items()}
+    for name, errors in report.items():
+        figures = "".join(f"{error:9.1e}" for error in errors)
+        print(f"{name:36}{figures}  {'ok' if passed[name] else 'FAILED'}")
+    return 0 if all(passed.values()) else 1

@@ -1,0 +1,58 @@
+"""The checks of the Gluon head, as a block and as a Symbol."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mpsoftmax import ShardedSoftmaxHead, ShardedTrainer
+from mpsoftmax.check.dense import CASES, Problem, Step, errors, make_problem
+from mpsoftmax.gluon.compat import mx
+from mpsoftmax.run.devices import Devices
+
+
+def check(engine: str, devices: Devices) -> dict[str, list[float]]:
+    ctx = [(mx.gpu if devices.on_gpu else mx.cpu)(number) for number in range(devices.count)]
+    problem, report = make_problem(len(ctx)), {}
+    for name, options in CASES.items():
+        head = ShardedSoftmaxHead(
+            len(problem.weight), problem.x.shape[1], ctx, engine=engine, **options
+        )
+        head.initialize()
+        head.set_weight(problem.weight)
+        if head.engine == "native" and "memory_budget" not in options:
+            report[f"{name} (Symbol)"] = errors(_symbol_step(head, problem, ctx), problem, options)
+        report[f"{name} ({head.engine})"] = errors(
+            _block_step(head, problem, ctx), problem, options
+        )
+    return report
+
+
+def _joined(parts: Any) -> np.ndarray:
+    return np.concatenate([part.asnumpy() for part in parts])
+
+
+def _block_step(head: ShardedSoftmaxHead, problem: Problem, ctx: list[Any]) -> Step:
+    xs, ys = (
+        [mx.nd.array(part, c, part.dtype) for part, c in zip(np.array_split(array, len(ctx)), ctx)]
+        for array in problem[:2]
+    )
+    for x in xs:
+        x.attach_grad()
+    with mx.autograd.record():
+        losses = head(xs, ys)
+    mx.autograd.backward(losses)
+    ShardedTrainer(head, "sgd", {"learning_rate": 1.0, "momentum": 0.9}).step(1)
+    return Step(_joined(losses), _joined(x.grad for x in xs), problem.weight - head.get_weight())
+
+
+def _symbol_step(head: ShardedSoftmaxHead, problem: Problem, ctx: list[Any]) -> Step:
+    loss = mx.sym.MakeLoss(head.symbol(mx.sym.var("data"), mx.sym.var("label")))
+    shapes = {"data": problem.x.shape, "label": problem.labels.shape}
+    graph = loss.simple_bind(ctx[0], group2ctx=head.group2ctxs, **shapes)
+    graph.copy_params_from({name: p.data() for name, p in head.collect_params().items()})
+    losses = graph.forward(is_train=True, data=problem.x, label=problem.labels)
+    graph.backward()
+    weight_gradient = _joined(graph.grad_dict[name] for name in head.collect_params())
+    return Step(_joined(losses), graph.grad_dict["data"].asnumpy(), weight_gradient)

@@ -1,0 +1,30 @@
+import pytest
+
+from mpsoftmax import ArcFace, cli
+from mpsoftmax.check import dense as packaged
+from tests.reference import assert_close, dense, make_problem
+
+
+@pytest.mark.parametrize("margin", [ArcFace(), None])
+def test_its_dense_model_is_the_tests_own(margin):
+    problem = make_problem(20, 30, 8)
+    problem.upstream[:] = 1
+    for found, expected in zip(
+        packaged.dense_step(*problem[:3], margin), dense(problem, margin=margin)
+    ):
+        assert_close(found, expected, 1e-9)
+
+
+@pytest.mark.parametrize(("framework", "gpus", "lines"), [("gluon", "8", 7), ("torch", "1", 4)])
+def test_passes_and_prints_versions(framework, gpus, lines, capsys):
+    assert cli.main(["check", "--gpus", gpus, "--framework", framework]) == 0
+    output = capsys.readouterr().out
+    assert output.count("  ok\n") == lines
+    assert "numpy " in output
+
+
+def test_fails_on_a_wrong_gradient(monkeypatch, capsys):
+    apply = ArcFace._apply
+    monkeypatch.setattr(ArcFace, "_apply", lambda *a: (apply(*a)[0], apply(*a)[1] * 1.001))
+    assert cli.main(["check", "--cpu", "--gpus", "2", "--framework", "gluon"]) == 1
+    assert capsys.readouterr().out.count("FAILED") == 5
