@@ -5,8 +5,8 @@ from pathlib import Path
 from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT
 from mpsoftmax.face.trunks.gluon import Trunk
 from mpsoftmax.face.trunks.model import Model
-from mpsoftmax.face.trunks.store import replacing
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.run.files import replacing
 
 
 def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:

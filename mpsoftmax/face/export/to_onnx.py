@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from mpsoftmax import __version__
 from mpsoftmax.face.trunks import layers
 from mpsoftmax.face.trunks.model import Model
-from mpsoftmax.face.trunks.store import replacing
+from mpsoftmax.run.files import replacing
 
 # Old enough for the runtimes and the converters that phones and edge devices use.
 _OPSET, _IR_VERSION = 11, 6

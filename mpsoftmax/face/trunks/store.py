@@ -1,10 +1,7 @@
 """The stored model: a folder with one safetensors file, which either framework reads."""
 
 import json
-import os
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from mpsoftmax.face.trunks.architectures import TrunkSpec
 from mpsoftmax.face.trunks.model import Model
+from mpsoftmax.run.files import replacing
 
 FILE_NAME = "model.safetensors"
 FORMAT, FORMAT_VERSION = "mpsoftmax-trunk", "1"
@@ -57,20 +55,6 @@ def find_stored_model(path: Path) -> Path | None:
         return path if path.suffix == ".safetensors" else None
     files = (path / folder / FILE_NAME for folder in (".", "best", "last"))
     return next((file for file in files if file.is_file()), None)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a name to write to, and moves that file to `path` once it is safely on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _read(file: Path) -> Model:

@@ -1,0 +1,1 @@
+"""`mpsoftmax convert`: class weights from and to other programs' files."""

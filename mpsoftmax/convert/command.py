@@ -1,0 +1,74 @@
+"""`mpsoftmax convert`."""
+
+import argparse
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from mpsoftmax.convert.sources import Tables, bias_file, open_source
+from mpsoftmax.core import checkpoint
+from mpsoftmax.core.checkpoint import Table
+from mpsoftmax.run.files import replacing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        type=Path,
+        help="a saved head or a run; a folder with checkpoint_gpu_*.pt or *_centers.param; "
+        "an MXNet .params file; or a .npy matrix",
+    )
+    parser.add_argument(
+        "destination", type=Path, help="a folder for head.load, or a .npy file for a dense matrix"
+    )
+    parser.add_argument(
+        "--classes", type=int, help="their number: needed for padded MXNet parts, else a check"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the destination")
+
+
+def run(args: argparse.Namespace) -> int:
+    destination = args.destination.expanduser()
+    dense = destination.suffix == ".npy"
+    if destination.suffix in (".npz", ".pt", ".pth", ".params", ".safetensors"):
+        raise ValueError(f"cannot write a {destination.suffix} file: give a folder or a .npy file")
+    for file in (destination, bias_file(destination)) if dense else (destination / "head.json",):
+        if file.exists() and not args.overwrite:
+            raise ValueError(f"{file} exists; pass --overwrite to replace it")
+    tables = open_source(args.source.expanduser(), args.classes)
+    (_write_dense if dense else _write_head)(tables, destination)
+    classes, width = tables["weight"].shape
+    bias = ", with a bias," if "bias" in tables else ""
+    print(f"Wrote {classes:,} classes of width {width}{bias} to {destination}")
+    return 0
+
+
+def _write_head(tables: Tables, folder: Path) -> None:
+    existed = folder.exists()
+    try:
+        checkpoint.save(folder, "head", tables)
+    except BaseException:
+        if not existed:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _write_dense(tables: Tables, file: Path) -> None:
+    with ExitStack() as stack:
+        for name, path in (("weight", file), ("bias", bias_file(file))):
+            if name in tables:
+                _write_array(tables[name], stack.enter_context(replacing(path)))
+    if "bias" not in tables:
+        bias_file(file).unlink(missing_ok=True)
+
+
+def _write_array(table: Table, file: Path) -> None:
+    header = {"descr": "<f4", "fortran_order": False, "shape": table.shape}
+    with file.open("wb") as stream:
+        np.lib.format.write_array_header_1_0(stream, header)
+        start = stream.tell()
+        for rows, block in table.chunks:
+            stream.seek(start + rows.start * block[0].nbytes)
+            stream.write(np.ascontiguousarray(block, "<f4").data)

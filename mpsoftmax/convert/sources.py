@@ -1,0 +1,208 @@
+"""Opens stored class weights, and gives them a range of rows at a time."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpsoftmax.core import checkpoint
+from mpsoftmax.core.checkpoint import Checkpoint, Table
+from mpsoftmax.core.partition import as_slice, blocks_of, split_evenly
+
+Tables = dict[str, Table]
+
+_TORCH_RANK = re.compile(r"checkpoint_gpu_(\d+)\.pt")
+_MXNET_RANK = re.compile(r"(\d+)_centers\.param")
+_MXNET_PART = re.compile(r"fc7_(\d+)_weight")
+
+
+def open_source(path: Path, classes: int | None) -> Tables:
+    """The `weight`, and the `bias` if there is one. One rank's file stands for all beside it."""
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    tables = _open(path, classes)
+    found = tables["weight"].shape[0]
+    if classes not in (None, found):
+        raise ValueError(f"{path} holds {found} classes, not {classes}")
+    return tables
+
+
+def _open(path: Path, classes: int | None) -> Tables:
+    for folder in (path, path / "head", path / "last" / "head"):
+        if (folder / "head.json").is_file():
+            return _stored_head(Checkpoint(folder, "head"))
+    if files := _rank_files(path, _TORCH_RANK):
+        return {"weight": _arcface_torch(files)}
+    if files := _rank_files(path, _MXNET_RANK):
+        return {"weight": _padded(files, _centers, classes, path)}
+    if path.is_file() and path.suffix == ".params":
+        return _mxnet_checkpoint(path, classes)
+    if path.is_file() and path.suffix == ".npy":
+        return _dense(path)
+    raise ValueError(
+        f"{path} is not a saved head, a .npy or .params file, or a folder with "
+        "checkpoint_gpu_0.pt or 0_centers.param"
+    )
+
+
+def bias_file(weight_file: Path) -> Path:
+    return weight_file.with_suffix(".bias.npy")
+
+
+def _stored_head(stored: Checkpoint) -> Tables:
+    if "weight" not in stored.shapes:
+        raise ValueError(f"{stored.path} is damaged: it has no weight")
+    return {
+        name: Table(shape, stored.read(name, range(shape[0])))
+        for name, shape in stored.shapes.items()
+    }
+
+
+def _dense(file: Path) -> Tables:
+    def read(file: Path) -> np.ndarray:
+        try:
+            return np.lib.format.open_memmap(file, "r")
+        except (ValueError, EOFError) as error:
+            raise ValueError(f"{file} is damaged or is not an array of numbers: {error}") from error
+
+    return _whole(file, read(file), read(bias_file(file)) if bias_file(file).exists() else None)
+
+
+def _whole(file: Path, weight: Any, bias: Any) -> Tables:
+    tables = {"weight": Table(_matrix_shape(file, weight), _chunks([(file, weight)]))}
+    if bias is not None:
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"the bias of {file} has shape {bias.shape}, for {len(weight)} rows")
+        tables["bias"] = Table(bias.shape, _chunks([(file, bias)]))
+    return tables
+
+
+def _rank_files(path: Path, pattern: re.Pattern[str]) -> list[Path]:
+    if path.is_file() and not pattern.fullmatch(path.name):
+        return []
+    folder = path if path.is_dir() else path.parent
+    return [folder / n for n in _in_order((f.name for f in folder.iterdir()), pattern, folder)]
+
+
+def _in_order(names: Iterable[str], pattern: re.Pattern[str], where: Path) -> list[str]:
+    found = {int(match[1]): name for name in names if (match := pattern.fullmatch(name))}
+    for rank in range(len(found)):
+        if rank not in found:
+            raise ValueError(f"{where} has {found[max(found)]}, but rank {rank}'s part is missing")
+    return [found[rank] for rank in range(len(found))]
+
+
+def _arcface_torch(files: list[Path]) -> Table:
+    shapes, steps = [], []
+    for file in files:
+        weight, step = _torch_rank(file)
+        shapes.append(_matrix_shape(file, weight))
+        steps.append(step)
+    classes, width = sum(rows for rows, _ in shapes), shapes[0][1]
+    for file, shape, step, rows in zip(
+        files, shapes, steps, split_evenly(range(classes), len(files))
+    ):
+        if step != steps[0]:
+            raise ValueError(f"{file} is from step {step}, and {files[0].name} from {steps[0]}")
+        if shape != (len(rows), width):
+            raise ValueError(
+                f"{file} has a {shape} weight, where {len(files)} ranks of one run with {classes} "
+                f"classes would give it {(len(rows), width)}"
+            )
+    return Table((classes, width), _chunks((file, _torch_rank(file)[0]) for file in files))
+
+
+def _torch_rank(file: Path) -> tuple[Any, Any]:
+    """The weight, mapped and not yet read, and the step."""
+    import torch
+
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        return state["state_dict_softmax_fc"]["weight"].detach(), state.get("global_step")
+    except PermissionError:
+        raise
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise ValueError(
+            f"{file} is damaged, has no state_dict_softmax_fc, or holds more than tensors and "
+            "plain values, which could run code"
+        ) from error
+
+
+def _mxnet_checkpoint(file: Path, classes: int | None) -> Tables:
+    stored = _mxnet_arrays(file)
+    named = stored.items() if isinstance(stored, dict) else ()
+    arrays = {name.removeprefix("arg:"): array for name, array in named}
+    if "fc7_weight" in arrays:
+        return _whole(file, arrays["fc7_weight"], arrays.get("fc7_bias"))
+    if parts := _in_order(arrays, _MXNET_PART, file):
+        return {"weight": _padded(parts, arrays.__getitem__, classes, file)}
+    raise ValueError(f"{file} has no fc7_weight: it was saved without its class weights")
+
+
+def _centers(file: Path) -> Any:
+    arrays = _mxnet_arrays(file)
+    if not isinstance(arrays, list) or len(arrays) != 1:
+        raise ValueError(f"{file} does not hold one unnamed array of class centres")
+    return arrays[0]
+
+
+def _mxnet_arrays(file: Path) -> Any:
+    from mpsoftmax.gluon.compat import mx
+
+    try:
+        # An absolute path, which MXNet cannot take for a URL.
+        return mx.nd.load(str(file.resolve()))
+    except mx.MXNetError as error:
+        raise ValueError(f"{file} is damaged or is not an MXNet parameter file") from error
+
+
+def _padded(
+    parts: list[Any], read: Callable[[Any], Any], classes: int | None, where: Path
+) -> Table:
+    """Every part has the same number of rows, and those past the last class mean nothing."""
+    rows, width = _matrix_shape(parts[0], read(parts[0]))
+    fewest, most = (rows - 1) * len(parts) + 1, rows * len(parts)
+    if fewest == most and classes is None:
+        classes = most
+    if classes is None or not fewest <= classes <= most:
+        raise ValueError(
+            f"{where} has {len(parts)} padded parts of {rows} rows, which suit {fewest} to {most} "
+            f"classes: {'give --classes' if classes is None else f'not {classes}'}"
+        )
+
+    def unpadded(number: int) -> tuple[Any, Any]:
+        array = read(parts[number])
+        if array.shape != (rows, width):
+            raise ValueError(f"{parts[number]} has shape {array.shape}, not {(rows, width)}")
+        return parts[number], array[: min(rows, classes - number * rows)]
+
+    return Table((classes, width), _chunks(map(unpadded, range(-(-classes // rows)))))
+
+
+def _matrix_shape(where: Any, array: Any) -> tuple[int, ...]:
+    shape = tuple(array.shape)
+    if len(shape) != 2 or 0 in shape or "float" not in str(array.dtype):
+        raise ValueError(
+            f"{where} holds {array.dtype} {shape}, not a float (classes, width) matrix"
+        )
+    return shape
+
+
+def _chunks(parts: Iterable[tuple[Any, Any]]) -> Iterator[tuple[range, np.ndarray]]:
+    """Consecutive arrays of NumPy, PyTorch or MXNet, as float32."""
+    start = 0
+    for where, array in parts:
+        size = max(1, checkpoint.FILE_BYTES // (4 * int(np.prod(array.shape[1:]))))
+        for rows in blocks_of(range(start, start + len(array)), size):
+            block = array[as_slice(rows, start)]
+            if not isinstance(block, np.ndarray):
+                block = block.asnumpy() if hasattr(block, "asnumpy") else block.float().numpy()
+            block = block.astype(np.float32)
+            finite = np.isfinite(block).reshape(len(rows), -1).all(1)
+            if not finite.all():
+                raise ValueError(f"in {where}, class {rows[finite.argmin()]} is not finite")
+            yield rows, block
+        start += len(array)
+        del array  # Before the next part is read.

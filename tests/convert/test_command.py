@@ -1,0 +1,142 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from mpsoftmax import ShardedSoftmaxHead, cli
+from mpsoftmax.gluon.compat import mx
+from mpsoftmax.torch import ShardedSoftmaxHead as TorchHead
+
+WEIGHT = np.random.default_rng(0).standard_normal((47, 6), np.float32)
+BIAS = np.random.default_rng(1).standard_normal(47, np.float32)
+
+
+@pytest.fixture(autouse=True)
+def small_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mpsoftmax.core.checkpoint.FILE_BYTES", 3 * 6 * 4)
+    Path("in").mkdir()
+
+
+def convert(arguments):
+    assert cli.main(["convert", *arguments.split()]) == 0
+
+
+@pytest.fixture
+def refusal(capsys):
+    def refusal(arguments):
+        assert cli.main(["convert", *arguments.split(), "out"]) == 1
+        assert not Path("out").exists()
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return refusal
+
+
+def loaded(bias=False):
+    head = TorchHead(*WEIGHT.shape, bias=bias)
+    head.load("out")
+    return head
+
+
+def save_rank(rank, rows, step=9):
+    state = {"global_step": step, "state_dict_softmax_fc": {"weight": torch.tensor(rows)}}
+    torch.save(state, f"in/checkpoint_gpu_{rank}.pt")
+
+
+def arcface_torch(ranks):
+    for rank, rows in enumerate(np.array_split(WEIGHT, ranks)):
+        save_rank(rank, rows)
+
+
+def padded(ranks):
+    spare = np.full((-len(WEIGHT) % ranks, 6), np.nan, np.float32)
+    return [mx.nd.array(rows) for rows in np.split(np.concatenate([WEIGHT, spare]), ranks)]
+
+
+@pytest.mark.parametrize(("ranks", "source"), [(1, "in"), (12, "in/checkpoint_gpu_0.pt")])
+def test_arcface_torch(ranks, source):
+    arcface_torch(ranks)
+    convert(f"{source} out")
+    assert np.array_equal(loaded().get_weight(), WEIGHT)
+
+
+def test_arcface_torch_files_that_do_not_belong_together(refusal):
+    arcface_torch(4)
+    assert "holds 47 classes, not 59" in refusal("in --classes 59")
+    save_rank(4, WEIGHT[:11], step=3)
+    assert "checkpoint_gpu_4.pt is from step 3" in refusal("in")
+    save_rank(4, WEIGHT[:5])
+    assert "5 ranks of one run" in refusal("in")
+    Path("in/checkpoint_gpu_1.pt").unlink()
+    assert "rank 1's part is missing" in refusal("in")
+
+
+def test_a_pickle_is_not_run_and_a_short_file_is_named(refusal):
+    class Marker:
+        def __reduce__(self):
+            return Path.touch, (Path("ran"),)
+
+    file = Path("in/checkpoint_gpu_0.pt")
+    torch.save({"state_dict_softmax_fc": Marker()}, file)
+    assert "could run code" in refusal("in")
+    assert not Path("ran").exists()
+    arcface_torch(1)
+    file.write_bytes(file.read_bytes()[:-40])
+    assert f"{file} is damaged" in refusal("in")
+
+
+@pytest.mark.parametrize("ranks", [4, 11])
+def test_mxnet_partial_fc(ranks, refusal):
+    for rank, rows in enumerate(padded(ranks)):
+        mx.nd.save(f"in/{rank}_centers.param", rows)
+        mx.nd.save(f"in/{rank}_centers_mom.param", rows * 0)
+    assert "give --classes" in refusal("in")
+    assert "not 40" in refusal("in --classes 40")
+    assert "class 47 is not finite" in refusal("in --classes 48")
+    convert("in out --classes 47")
+    assert np.array_equal(loaded().get_weight(), WEIGHT)
+
+
+def test_mxnet_checkpoints(refusal):
+    whole = {"fc7_weight": mx.nd.array(WEIGHT), "fc7_bias": mx.nd.array(BIAS)}
+    parts = {f"fc7_{rank}_weight": rows for rank, rows in enumerate(padded(4))}
+    for epoch, arrays in enumerate([{"fc1_gamma": mx.nd.ones(6)}, whole, parts]):
+        mx.model.save_checkpoint("in/model", epoch, None, arrays, {})
+    assert "without its class weights" in refusal("in/model-0000.params")
+    Path("in/short.params").write_bytes(Path("in/model-0001.params").read_bytes()[:500])
+    assert "short.params is damaged" in refusal("in/short.params")
+    convert("in/model-0001.params out")
+    assert np.array_equal(loaded(bias=True).get_bias(), BIAS)
+    convert("in/model-0002.params out --classes 47 --overwrite")
+    assert np.array_equal(loaded().get_weight(), WEIGHT)
+
+
+def test_a_head_goes_to_a_dense_matrix_and_back(capsys):
+    head = ShardedSoftmaxHead(*WEIGHT.shape, ctx=[mx.cpu(i) for i in range(3)], use_bias=True)
+    head.initialize()
+    head.set_weight(WEIGHT)
+    head.set_bias(BIAS)
+    head.save("run/last/head")
+    convert("run w.npy")
+    assert np.array_equal(np.load("w.npy"), WEIGHT) and np.array_equal(np.load("w.bias.npy"), BIAS)
+    convert("w.npy out")
+    assert np.array_equal(loaded(bias=True).get_weight(), WEIGHT)
+
+    assert cli.main(["convert", "run", "w.npy"]) == 1
+    assert "pass --overwrite" in capsys.readouterr().err
+    piece = max(Path("run/last/head").glob("*.safetensors"))
+    piece.write_bytes(piece.read_bytes()[:-1])
+    assert cli.main(["convert", "run", "w.npy", "--overwrite"]) == 1
+    assert piece.name in capsys.readouterr().err
+    assert np.array_equal(np.load("w.npy"), WEIGHT)
+
+
+def test_what_is_no_matrix_is_refused(refusal):
+    assert "does not exist" in refusal("nowhere")
+    assert "is not a saved head" in refusal("in")
+    np.save("vector.npy", BIAS)
+    assert "float32 (47,)" in refusal("vector.npy")
+    np.save("objects.npy", np.array([[{}]]))
+    assert "not an array of numbers" in refusal("objects.npy")
