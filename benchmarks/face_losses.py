@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.inputs import Feed, open_training_set
-from mpsoftmax.face.training.torch import TorchLearner
+from mpsoftmax.face.training.torch import TorchFaceLearner
 from mpsoftmax.face.trunks.model import random_model
 from mpsoftmax.face.trunks.torch import Trunk
 from mpsoftmax.run import settings
@@ -41,7 +41,7 @@ def main() -> None:
     devices = Devices("torch", 1, torch.cuda.is_available())
     device = "cuda" if devices.on_gpu else "cpu"
     dataset, model = open_training_set(config), random_model(config.trunk_spec(), config.seed)
-    learner = TorchLearner(model, dataset.num_classes, config, devices)
+    learner = TorchFaceLearner(model, dataset.num_classes, config, devices)
 
     trunk = Trunk(model).to(device, memory_format=torch.channels_last)
     weight = torch.tensor(learner.head.get_weight(), device=device, requires_grad=True)
@@ -54,8 +54,7 @@ def main() -> None:
     sharded, dense = [], []
     with closing(Feed(dataset, config, devices).steps(0, config.steps)) as steps:
         for (batch,) in steps:
-            learner.step([batch], config.lr)
-            sharded.append(learner.take_loss())
+            sharded.append(learner.step([batch], config.lr)().loss)
             images, labels = (torch.tensor(array, device=device) for array in batch)
             with torch.autocast(device, dtype, enabled=dtype != torch.float32):
                 embeddings = trunk(images.permute(0, 3, 1, 2))

@@ -25,7 +25,7 @@ import torch.distributed as dist
 from mpsoftmax.face.data import Batch, open_dataset
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.inputs import Feed
-from mpsoftmax.face.training.torch import TorchLearner
+from mpsoftmax.face.training.torch import TorchFaceLearner
 from mpsoftmax.face.trunks.model import random_model
 from mpsoftmax.run.devices import Devices
 
@@ -121,15 +121,20 @@ def ours(args: argparse.Namespace, compiled: bool) -> Iterator[dict]:
         clip_norm=5,
     )
     devices = Devices("torch", 1, ON_GPU)
-    learner = TorchLearner(random_model(config.trunk_spec(), 0), args.classes, config, devices)
+    learner = TorchFaceLearner(random_model(config.trunk_spec(), 0), args.classes, config, devices)
+    queued = []
+
+    def step(batches: list[Batch]) -> None:
+        queued.append(learner.step(batches, LR))
+        if len(queued) > 1 and (cause := queued.pop(0)().skipped):  # A step late, as the job does.
+            raise SystemExit(f"a step was skipped: not finite in {cause}")
+
     name = f"mpsoftmax, {learner.precision}, {'compiled' if compiled else 'eager'} trunk"
     batches = itertools.cycle(synthetic_batches(args))
-    yield measure(name, lambda: learner.step([next(batches)], LR), args)
+    yield measure(name, lambda: step([next(batches)]), args)
     if args.rec:
         with closing(Feed(open_dataset(args.rec), config, devices).steps(0, config.steps)) as steps:
-            yield measure(f"{name}, .rec images", lambda: learner.step(next(steps), LR), args)
-    if not np.isfinite(learner.take_loss()):
-        raise SystemExit(f"{name}: the loss is not finite")
+            yield measure(f"{name}, .rec images", lambda: step(next(steps)), args)
 
 
 def main() -> None:

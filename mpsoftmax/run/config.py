@@ -54,10 +54,21 @@ class RunConfig:
     )
 
     log_every: int = setting(20, "steps between lines of metrics", least=1)
+    checkpoint_every: int | None = setting(
+        None, "steps between checkpoints, besides the one at each evaluation", least=1
+    )
+    keep_checkpoints: int = setting(2, "how many of the newest stay", least=1)
+    max_skipped: int = setting(25, "non-finite steps in a row that stop the run", least=1)
+    deterministic: bool = setting(False, "use only cuDNN's repeatable algorithms, untuned")
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give the length of the run as either steps or epochs")
+
+    @property
+    def cpu_will_do(self) -> bool:
+        """Whether the run is small enough to fall back to the CPU unasked."""
+        return False
 
     def total_steps(self, batches_per_epoch: int) -> int:
         return self.steps or math.ceil((self.epochs or 0) * batches_per_epoch / self.accumulate)

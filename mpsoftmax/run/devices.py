@@ -4,10 +4,14 @@ import importlib.util
 import os
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tqdm import tqdm
 
+from mpsoftmax.core.partition import split_evenly
+from mpsoftmax.core.team import Alone, Team
+from mpsoftmax.run import mpi
 from mpsoftmax.run.config import RunConfig
 
 NAMES = {"gluon": "MXNet", "torch": "PyTorch"}
@@ -27,7 +31,31 @@ class Devices:
     @property
     def total(self) -> int:
         """Devices of the whole run. Gluon drives several from a process, PyTorch one."""
-        return self.count if self.framework == "gluon" else self.world_size
+        return self.world_size * (self.count if self.framework == "gluon" else 1)
+
+    @property
+    def mine(self) -> range:
+        """The numbers of this process's devices."""
+        return split_evenly(range(self.total), self.world_size)[self.rank]
+
+    def shares(self, rows: int) -> list[range]:
+        """Each device's rows of a global batch."""
+        return split_evenly(range(rows), self.total)
+
+    def process_rows(self, rows: int) -> list[int]:
+        """How many rows of a global batch each process has."""
+        shares, processes = self.shares(rows), split_evenly(range(self.total), self.world_size)
+        return [sum(len(shares[device]) for device in process) for process in processes]
+
+    @cached_property
+    def team(self) -> Team:
+        if self.world_size == 1:
+            return Alone()
+        if self.framework == "gluon":
+            return mpi.world()
+        from mpsoftmax.torch.collectives import ranks_of
+
+        return ranks_of(None)
 
     @property
     def cores(self) -> int:
@@ -42,13 +70,7 @@ class Devices:
 
     def from_first(self, value: Any) -> Any:
         """The first process's `value`. Every process must call this."""
-        if self.world_size == 1:
-            return value
-        import torch.distributed
-
-        box = [value]
-        torch.distributed.broadcast_object_list(box)
-        return box[0]
+        return self.team.allgather(value if self.rank == 0 else None)[0]
 
 
 def under_torchrun() -> bool:
@@ -61,11 +83,17 @@ def choose_devices(config: RunConfig, cpu_will_do: bool) -> Devices:
     if under_torchrun():
         started = int(os.environ["LOCAL_WORLD_SIZE"])
         if framework == "gluon":
-            raise ValueError("Gluon drives every device from one process: do not use torchrun")
+            raise ValueError(
+                "Gluon drives a machine's devices from one process: use mpiexec, not torchrun"
+            )
         if count not in (None, started):
             raise ValueError(f"gpus is {count}, but torchrun started {started} processes here")
         framework, count = "torch", started
         place = {key: int(os.environ[key.upper()]) for key in ("rank", "local_rank", "world_size")}
+    elif mpi.under_mpiexec():
+        if framework == "torch":
+            raise ValueError("mpiexec is for Gluon: start PyTorch's processes with torchrun")
+        framework, place = "gluon", mpi.place()
     candidates = _installed_frameworks() if framework == "auto" else [framework]
     if config.cpu:
         return Devices(candidates[0], count or 1, False, **place)

@@ -1,6 +1,8 @@
 """Runs a job in one PyTorch process per device, whether torchrun started them or not."""
 
 import logging
+import os
+import signal
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,12 +11,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import ProcessException
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from mpsoftmax.run.devices import Devices, under_torchrun
-from mpsoftmax.run.errors import USER_ERRORS
+from mpsoftmax.run.errors import USER_ERRORS, lost
+from mpsoftmax.run.signals import Stopped, handling
 
 Job = Callable[[Devices], Any]
+
+# Once a rank has failed, the others get this long to end, and again after SIGTERM.
+GRACE_SECONDS = 2
 
 
 def launch(job: Job, devices: Devices) -> Any:
@@ -23,16 +29,37 @@ def launch(job: Job, devices: Devices) -> Any:
         return _in_group(job, devices, "env://")
     if devices.count == 1:
         return job(devices)
+    return _spawn(job, devices)
+
+
+def _spawn(job: Job, devices: Devices) -> Any:
     outcomes = torch.multiprocessing.get_context("spawn").SimpleQueue()
     # One rank's error ends the others, which is no news.
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+    signals: list[int] = []
     with tempfile.TemporaryDirectory() as folder:
         arguments = (job, devices, Path(folder, "store").as_uri(), outcomes)
+        ranks = torch.multiprocessing.spawn(_run_rank, arguments, devices.count, join=False)
+
+        def pass_on(number: int) -> None:
+            signals.append(number)
+            for process in ranks.processes:
+                if process.is_alive():
+                    os.kill(process.pid, number)
+
         try:
-            torch.multiprocessing.spawn(_run_rank, arguments, devices.count)
-        except ProcessException:
-            if outcomes.empty():
+            with handling(pass_on):
+                while not ranks.join(grace_period=GRACE_SECONDS):
+                    pass
+        except ProcessExitedException as error:
+            if outcomes.empty() and not signals:
+                how = error.signal_name or f"status {error.exit_code}"
+                raise ChildProcessError(lost(f"rank {error.error_index} died ({how})")) from None
+        except ProcessRaisedException:
+            if outcomes.empty() and not signals:
                 raise
+    if outcomes.empty():
+        return Stopped(signals[0] if signals else signal.SIGINT, "interrupted")
     outcome = outcomes.get()
     if isinstance(outcome, Exception):
         raise outcome

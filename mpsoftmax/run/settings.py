@@ -93,11 +93,15 @@ def add_flags(parser: argparse.ArgumentParser, schema: type) -> None:
         group.add_argument(_flag(name), help=key.rules["help"], **form)
 
 
-def packaged_configs() -> dict[str, Path]:
-    """The configs that come with the package, which a checkout keeps beside it."""
+def packaged_configs(schema: type | None = None) -> dict[str, Path]:
+    """The configs that come with the package, which a checkout keeps beside it; or one job's."""
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    files = sorted(folder.glob("*.yaml"))
+    if schema is not None:
+        keys = _keys(schema)
+        files = [file for file in files if all(key.value in keys for key, _ in _mapping(file))]
+    return {file.stem: file for file in files}
 
 
 def find_config(name: str) -> Path:
@@ -110,8 +114,8 @@ def find_config(name: str) -> Path:
     raise ValueError(f"config {name!r} is neither a file nor one of {', '.join(packaged)}")
 
 
-def load(schema: type, file: Path, flags: argparse.Namespace) -> Any:
-    """An instance of `schema`: its defaults, then the file's values, then the flags'."""
+def load(schema: type, file: Path, flags: argparse.Namespace, base: Path | None = None) -> Any:
+    """An instance of `schema`: its defaults, then `base`'s values, the file's and the flags'."""
     keys = _keys(schema)
     from_flags = {
         name: (_flag(name), given if isinstance(given, list) else [str(given)])
@@ -119,7 +123,7 @@ def load(schema: type, file: Path, flags: argparse.Namespace) -> Any:
         if (given := getattr(flags, name, None)) is not None
     }
     values: dict[str, Any] = {}
-    for source in (_read(file, keys), from_flags):
+    for source in (_read(base, keys) if base else {}, _read(file, keys), from_flags):
         parsed = {}
         for name, (where, texts) in source.items():
             try:

@@ -8,7 +8,9 @@ import charset_normalizer
 def text_encoding(path: Path) -> str:
     with open(path, "rb") as file:
         if file.read(4) == b"PK\x03\x04":
-            raise ValueError(f"{path} is an archive or a workbook: unzip it, or save it as CSV or text")
+            raise ValueError(
+                f"{path} is an archive or a workbook: unzip it, or save it as CSV or text"
+            )
     match = charset_normalizer.from_path(
         path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
     ).best()

@@ -46,5 +46,5 @@ def test_torchrun_decides_the_framework_and_the_ranks(choose, monkeypatch):
     assert choose(machine) == Devices("torch", 4, True, rank=5, local_rank=1, world_size=8)
     with pytest.raises(ValueError, match="gpus is 2, but torchrun started 4"):
         choose(machine, gpus=2)
-    with pytest.raises(ValueError, match="do not use torchrun"):
+    with pytest.raises(ValueError, match="use mpiexec, not torchrun"):
         choose(machine, framework="gluon")

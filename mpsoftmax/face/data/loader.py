@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,8 +54,8 @@ class Loader:
     """Batches of one rank. What a step holds depends on the seed, never on the workers.
 
     A step takes the next `batch_size * world_size` images of the epoch's order and gives each rank
-    a consecutive part. A batch is short, or even empty, where an epoch ends (unless `drop_last`)
-    and where damaged images were left out.
+    a consecutive part; `batch_size` may also list each rank's. A batch is short, or even empty,
+    where an epoch ends (unless `drop_last`) and where damaged images were left out.
 
     `augment(image, generator)` returns a uint8 image of the same shape. Workers import it, so it
     cannot be a lambda or live in the main script.
@@ -64,7 +64,7 @@ class Loader:
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int,
+        batch_size: int | Sequence[int],
         size: Size,
         *,
         seed: int = 0,
@@ -76,20 +76,22 @@ class Loader:
         prefetch: int = 2,
         max_damaged: float = MAX_DAMAGED,
     ) -> None:
-        _require_at_least(1, batch_size=batch_size, world_size=world_size, prefetch=prefetch)
+        _require_at_least(1, world_size=world_size, prefetch=prefetch)
+        self._sizes = [batch_size] * world_size if isinstance(batch_size, int) else batch_size
+        _require_at_least(1, batch_size=min(self._sizes))
         _require_at_least(0, seed=seed, rank=rank, workers=workers)
         if rank >= world_size:
             raise ValueError(f"rank {rank} is not among {world_size} ranks")
         if not 0 <= max_damaged <= 1:
             raise ValueError(f"max_damaged is a share from 0 to 1, got {max_damaged}")
-        self._global_batch = batch_size * world_size
+        self._global_batch = sum(self._sizes)
         whole, rest = divmod(len(dataset), self._global_batch)
         self.steps_per_epoch = whole + (rest > 0 and not drop_last)
         if self.steps_per_epoch == 0:
             raise ValueError(f"{len(dataset)} images do not fill a batch of {self._global_batch}")
         self.dataset = dataset
         self.damaged: dict[str, str] = {}  # The name and cause of each image skipped so far.
-        self._shape = (batch_size, *height_and_width(size), 3)
+        self._shape = (self._sizes[rank], *height_and_width(size), 3)
         self._seed, self._rank, self._world_size = seed, rank, world_size
         self._augment, self._max_damaged = augment, max_damaged
         self._workers, self._prefetch = workers, prefetch
@@ -118,7 +120,9 @@ class Loader:
             if step == start or position == 0:
                 order = self._order(epoch)
             everyone = order[position * self._global_batch :][: self._global_batch]
-            indices = np.array_split(everyone, self._world_size)[self._rank].copy()
+            whole = len(everyone) == self._global_batch
+            cuts = np.cumsum(self._sizes) if whole else self._world_size
+            indices = np.array_split(everyone, cuts)[self._rank].copy()
             images = self.dataset.images.select(indices)
             yield DecodeTask(images, indices, self._augment, self._seed, epoch)
 

@@ -35,6 +35,7 @@ class FaceConfig(RunConfig):
     embedding_size: int = setting(512, "width of the embedding")
     image_size: tuple[int, ...] = setting((112, 112), "height and width of the input")
     init: str | None = setting(None, "fine-tune this run, model folder or model.pt")
+    init_head: str | None = setting(None, "a saved head whose weights fill the first classes")
 
     loss: str = setting("arcface", "the margin, or none", choices=(*_MARGINS, "softmax"))
     margin: tuple[float, ...] = setting(
@@ -50,6 +51,10 @@ class FaceConfig(RunConfig):
         super().__post_init__()
         self.trunk_spec()
         self.make_margin()
+
+    @property
+    def cpu_will_do(self) -> bool:
+        return self.data is None
 
     def trunk_spec(self) -> TrunkSpec:
         sides: Any = self.image_size * 2 if len(self.image_size) == 1 else self.image_size

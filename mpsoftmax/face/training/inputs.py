@@ -78,18 +78,18 @@ class Feed:
                 f"batch_size is {config.batch_size}, but BatchNorm needs 2 images on each of the "
                 f"{devices.total} devices"
             )
-        self._rows = config.batch_size // devices.world_size
+        rows = devices.process_rows(config.batch_size)
+        self._rows = rows[devices.rank]
         self._accumulate = config.accumulate
-        self.batch_size = self._rows * devices.world_size
         spare_cores = min(devices.cores - 1, MAX_DEFAULT_WORKERS) if devices.on_gpu else 0
         self.loader = Loader(
             dataset,
-            self._rows,
+            rows,
             config.trunk_spec().image_size,
             seed=config.seed,
             rank=devices.rank,
             world_size=devices.world_size,
-            drop_last=len(dataset) >= self.batch_size,
+            drop_last=len(dataset) >= config.batch_size,
             augment=AUGMENTS[config.augment],
             workers=spare_cores if config.workers is None else config.workers,
             max_damaged=config.max_damaged,
@@ -99,16 +99,23 @@ class Feed:
         """The batches of each step from `start` to `stop - 1`."""
         step: list[Batch] = []
         sound = None
-        batches = self.loader.batches(start * self._accumulate, stop * self._accumulate)
+        first = start * self._accumulate
+        batches = self.loader.batches(first, stop * self._accumulate)
         with closing(batches):
             for batch in batches:
-                sound = batch if len(batch.labels) else sound
-                if sound is None:
-                    raise ValueError("every image of the first batch is damaged")
+                sound = batch if len(batch.labels) else sound or self._sound_before(first)
                 step.append(self._filled(sound))
                 if len(step) == self._accumulate:
                     yield step
                     step = []
+
+    def _sound_before(self, first: int) -> Batch:
+        """What a run that had not been interrupted would repeat for a wholly damaged batch."""
+        for number in reversed(range(first)):
+            (batch,) = self.loader.batches(number, number + 1)
+            if len(batch.labels):
+                return batch
+        raise ValueError("every image of the first batch is damaged")
 
     def _filled(self, batch: Batch) -> Batch:
         if len(batch.labels) == self._rows:

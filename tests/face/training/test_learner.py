@@ -15,7 +15,13 @@ CLASSES, LR = 11, 0.05
 
 def start(framework, **options):
     config = FaceConfig(
-        steps=3, trunk="small", embedding_size=8, image_size=(16,), loss="cosface", **options
+        steps=3,
+        batch_size=8,
+        trunk="small",
+        embedding_size=8,
+        image_size=(16,),
+        loss="cosface",
+        **options,
     )
     model = random_model(config.trunk_spec(), seed=0)
     generator = np.random.default_rng(0)
@@ -64,11 +70,9 @@ def test_accumulated_and_clipped_steps_equal_a_dense_models(framework, accumulat
     learner, model, steps = start(framework, accumulate=accumulate, clip_norm=2)
     first_head, first_fc = learner.head.get_weight(), model.weights["fc.weight"]
     losses, fc, head = dense_run(model, first_head, steps, clip_norm=2)
-    for batches in steps:
-        learner.step(batches, LR)
-    assert learner.take_loss() == pytest.approx(np.mean(losses), rel=1e-4)
+    assert [learner.step(step, LR)().loss for step in steps] == pytest.approx(losses, rel=1e-4)
     assert relative_error(learner.head.get_weight() - first_head, head - first_head) < 1e-4
-    trained_fc = learner.snapshot()[0].weights["fc.weight"]
+    trained_fc = learner.model().weights["fc.weight"]
     assert relative_error(trained_fc - first_fc, fc - first_fc) < 1e-3
 
 
@@ -76,11 +80,8 @@ def test_accumulated_and_clipped_steps_equal_a_dense_models(framework, accumulat
 def test_a_16_bit_trunk_fits_a_batch(precision):
     learner, _, steps = start("torch", precision=precision, clip_norm=5)
     exact, _, _ = start("torch")
-    for each in (learner, exact):
-        each.step(steps[0], 0)
-    first = learner.take_loss()
-    assert 0 < abs(first / exact.take_loss() - 1) < 0.02
+    first, expected = (each.step(steps[0], 0)().loss for each in (learner, exact))
+    assert 0 < abs(first / expected - 1) < 0.02
     for _ in range(40):  # Float16 skips the first few, until its loss scale has come down.
-        learner.step(steps[0], LR)
-        last = learner.take_loss()
+        last = learner.step(steps[0], LR)().loss
     assert last < first / 2

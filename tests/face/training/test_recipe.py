@@ -140,11 +140,6 @@ def test_an_existing_run_is_kept_until_a_sound_one_replaces_it(train, refusal):
     assert len(losses(train("--output run --overwrite --steps 2"))) == 2
 
 
-def test_a_diverged_run_stops_and_saves_no_model(refusal):
-    assert "the loss became nan" in refusal("--lr 1e30 --output run")
-    assert not Path("run/last").exists()
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

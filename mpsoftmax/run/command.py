@@ -1,0 +1,98 @@
+"""The command line that every training job has."""
+
+import argparse
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mpsoftmax.run import folder, mpi, settings
+from mpsoftmax.run.devices import Devices, choose_devices, under_torchrun
+from mpsoftmax.run.job import Job
+from mpsoftmax.run.signals import Stopped
+from mpsoftmax.run.start import Request
+
+
+def add_arguments(parser: argparse.ArgumentParser, schema: type, default_config: str) -> None:
+    names = ", ".join(settings.packaged_configs(schema))
+    parser.add_argument(
+        "--config", help=f"a YAML file, or one of {names} (default: {default_config})"
+    )
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument(
+        "--resume",
+        nargs="?",
+        const="",
+        metavar="RUN",
+        help="go on from the newest checkpoint of RUN (default: --output, else the latest run)",
+    )
+    existing.add_argument("--overwrite", action="store_true", help="replace a run in --output")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    settings.add_flags(parser, schema)
+
+
+def run(
+    args: argparse.Namespace, schema: type, default_config: str,
+    make_job: Callable[[Any, Devices], Job], describe: Callable[[dict[str, Any]], str],
+) -> int:  # fmt: skip
+    """`make_job` may be sent to other processes. `describe` gives the job's lines of the result."""
+    with _sharing_failures():
+        request = _request(args, schema, default_config)
+        devices = choose_devices(request.config, request.config.cpu_will_do)
+        if devices.rank == 0:
+            folder.check_free(request.config.output, request.overwrite or request.resume)
+        if not (request.config.cpu_will_do or request.resume or args.config):
+            devices.say(f"No --config: using {default_config}, a recipe for a small data set.")
+
+        from mpsoftmax.run.loop import train
+
+        job = partial(train, make_job, request)
+        if devices.framework == "torch":
+            from mpsoftmax.run.ranks import launch
+
+            result = launch(job, devices)
+        else:
+            result = job(devices)
+    if isinstance(result, Stopped):
+        devices.say(f"mpsoftmax: {result.message}")
+        return 128 + result.signal
+    if devices.rank == 0:
+        print(json.dumps(result) if args.json else _describe(result, describe(result)))
+    return 0
+
+
+def _sharing_failures() -> AbstractContextManager[Any]:
+    if under_torchrun():
+        from mpsoftmax.run.watch import watching
+
+        return watching()
+    return mpi.aborting_on_error() if mpi.under_mpiexec() else nullcontext()
+
+
+def _request(args: argparse.Namespace, schema: type, default_config: str) -> Request:
+    file = settings.find_config(args.config or default_config)
+    config = settings.load(schema, file, args)
+    if args.resume is None:
+        return Request(config, file.stem, args.overwrite, False)
+    output = Path(args.resume or config.output or folder.latest(file.stem)).expanduser()
+    if args.resume and args.output and Path(config.output).resolve() != output.resolve():
+        raise ValueError(f"a resumed run stays in {output}: copy it to {config.output} first")
+    if (stored := output / folder.CONFIG).is_file():
+        config = settings.load(schema, file if args.config else stored, args, base=stored)
+        if under_torchrun() and args.gpus is None:
+            config = replace(config, gpus=None)
+    elif args.resume:
+        raise ValueError(f"{output} is not a run: it has no {folder.CONFIG}")
+    return Request(replace(config, output=str(output)), file.stem, False, True)
+
+
+def _describe(summary: dict[str, Any], own: str) -> str:
+    lines = [f"Loss      {summary['loss_first']:.3f} -> {summary['loss_last']:.3f}"]
+    lines += own.splitlines()
+    if summary["skipped_steps"]:
+        lines.append(f"Skipped   {summary['skipped_steps']} steps that were not finite")
+    lines.append(f"Saved in  {summary['output']} after {summary['seconds']:.0f} s")
+    return "\n".join(lines)

@@ -1,0 +1,154 @@
+"""The training step in Gluon: a process for each machine, a trunk and a shard on each context."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpsoftmax import ShardedTrainer
+from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.parameter import ShardParameter
+from mpsoftmax.run.config import RunConfig
+from mpsoftmax.run.devices import Devices
+from mpsoftmax.run.job import Outcome
+from mpsoftmax.run.state import TrunkState, step_seed
+
+
+def _precision(asked: str, on_gpu: bool) -> str:
+    if asked == "mixed":
+        return "float16" if on_gpu else "float32"
+    if asked == "bfloat16" or (asked == "float16" and not on_gpu):
+        raise ValueError(
+            f"MXNet cannot train a {asked} trunk on {'GPUs' if on_gpu else 'the CPU'}; "
+            "use precision mixed"
+        )
+    return asked
+
+
+def _contexts(devices: Devices) -> list[Any]:
+    if not devices.on_gpu:
+        return [mx.cpu(number) for number in range(devices.count)]
+    # Processes on one machine take its GPUs in turn, unless each sees only its own.
+    first, visible = devices.local_rank * devices.count, mx.context.num_gpus()
+    return [mx.gpu((first + number) % visible) for number in range(devices.count)]
+
+
+class GluonLearner:
+    """A subclass builds its trunk and head on `ctx`, calls `train`, and supplies `losses`."""
+
+    clips_head = False
+
+    def __init__(self, config: RunConfig, devices: Devices) -> None:
+        self._config, self._devices = config, devices
+        self.precision = _precision(config.precision, devices.on_gpu)
+        self.ctx = _contexts(devices)
+        self.comm: Any = devices.team if devices.world_size > 1 else None
+        # Recurrent state: for each context, an array with its rows of the batch on axis 0.
+        self.carried: dict[str, list[Any]] = {}
+        self._steps = 0
+        if config.deterministic:
+            os.environ.update(MXNET_CUDNN_AUTOTUNE_DEFAULT="0", MXNET_ENFORCE_DETERMINISM="1")
+
+    def train(self, trunk: Any, head: Any, dropout: bool = False) -> None:
+        self.trunk, self.head, self._dropout, config = trunk, head, dropout, self._config
+        self._accumulating = []
+        if config.accumulate > 1:
+            for block in (trunk, head):
+                parameters = block.collect_params().values()
+                self._accumulating += [p for p in parameters if p.grad_req != "null"]
+        for parameter in self._accumulating:
+            parameter.grad_req = "add"
+        sgd = {"learning_rate": config.lr, "momentum": config.momentum, "wd": config.weight_decay}
+        if self.precision == "float16":
+            sgd["multi_precision"] = True
+        self._trainer = ShardedTrainer([trunk, head], "sgd", sgd, skip_nonfinite=True)
+
+    def losses(self, batch: Any) -> list[Any]:
+        """Each context's per-sample losses. Autograd is recording."""
+        raise NotImplementedError
+
+    def samples(self, batch: Any) -> int:
+        """How many losses the batch has over all processes."""
+        return self._config.batch_size
+
+    def split(self, array: np.ndarray) -> list[Any]:
+        parts = np.array_split(array, len(self.ctx))
+        return [mx.nd.array(part, context, array.dtype) for part, context in zip(parts, self.ctx)]
+
+    def step(self, batches: Sequence[Any], lr: float) -> Callable[[], Outcome]:
+        if self._dropout:
+            mx.random.seed(step_seed(self._config.seed, self._steps, self._devices.rank))
+        self._steps += 1
+        sums, samples, trainer = [], sum(map(self.samples, batches)), self._trainer
+        for batch in batches:
+            with mx.autograd.record():
+                losses = self.losses(batch)
+            mx.autograd.backward(losses)
+            sums += [loss.astype("float32", copy=False).sum() for loss in losses]
+        trainer.set_learning_rate(lr)
+        trainer.allreduce_grads()
+        if self._config.clip_norm is not None:
+            trainer.clip_grad_norm(self._config.clip_norm * samples, shards=self.clips_head)
+        trainer.update(samples)
+        for parameter in self._accumulating:
+            parameter.zero_grad()
+        skipped = trainer.skipped
+        if skipped is not None:
+            self._set_carried(
+                {name: np.nan_to_num(a, True, 0, 0, 0) for name, a in self._host_carried().items()}
+            )
+
+        def outcome() -> Outcome:
+            mine = sum(float(total.asscalar()) for total in sums)
+            return Outcome(sum(self._devices.team.allgather(mine)) / samples, skipped)
+
+        return outcome
+
+    def save(self, directory: Path) -> None:
+        self.head.save(directory / "head")
+        self._trainer.save_states(directory / "trainer")
+        self._state().save(directory, self._devices.team)
+
+    def load(self, directory: Path) -> None:
+        state = self._state().loaded(directory, self._devices.team)
+        self.head.load(directory / "head")
+        weights, statistics = self._parameters()
+        for name, array in state.weights.items():
+            weights[name].set_data(mx.nd.array(array, dtype=array.dtype))
+        for context, arrays in zip(self.ctx, state.statistics):
+            for parameter, array in zip(statistics, arrays):
+                parameter.data(context)[:] = array
+        self._trainer.load_states(directory / "trainer")
+        self._set_carried(state.carried)
+        self._steps = state.values["steps"]
+
+    def _parameters(self) -> tuple[dict[str, Any], list[Any]]:
+        """The trunk's trained parameters by their place in it, and those without a gradient."""
+        named = self.trunk._collect_params_with_prefix().items()
+        own = {
+            name: p
+            for name, p in named
+            if isinstance(p, mx.gluon.Parameter) and not isinstance(p, ShardParameter)
+        }
+        weights = {name: p for name, p in own.items() if p.grad_req != "null"}
+        return weights, [p for name, p in own.items() if name not in weights]
+
+    def _state(self) -> TrunkState:
+        weights, statistics = self._parameters()
+        return TrunkState(
+            {name: p.data(self.ctx[0]).asnumpy() for name, p in weights.items()},
+            [[p.data(context).asnumpy() for p in statistics] for context in self.ctx],
+            self._host_carried(),
+            {"steps": self._steps},
+        )
+
+    def _host_carried(self) -> dict[str, np.ndarray]:
+        return {
+            name: np.concatenate([part.asnumpy() for part in parts])
+            for name, parts in self.carried.items()
+        }
+
+    def _set_carried(self, arrays: dict[str, np.ndarray]) -> None:
+        self.carried = {name: self.split(array) for name, array in arrays.items()}

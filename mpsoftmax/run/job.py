@@ -1,0 +1,82 @@
+"""What a training job gives the loop, which does the rest: progress, metrics, checkpoints."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+# Each evaluation so far, by step and then by name. The first name picks the best model.
+Scores = dict[int, dict[str, float]]
+
+
+class Outcome(NamedTuple):
+    """A step's mean loss over all devices and, if it was skipped, what was not finite."""
+
+    loss: float
+    skipped: str | None
+
+
+class Learner(Protocol):
+    """A data-parallel trunk, the sharded head and their optimizer."""
+
+    head: Any
+    precision: str
+
+    def step(self, batches: Sequence[Any], lr: float) -> Callable[[], Outcome]:
+        """Queues one update from the batches' mean loss. Calling the result waits for it."""
+
+    def save(self, directory: Path) -> None:
+        """Writes everything that later steps depend on."""
+
+    def load(self, directory: Path) -> None:
+        """Takes any device count. Damage is a ValueError in every process."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    description: str  # "iresnet50 with arcface on 5,000 images of 300 people"
+    steps: int
+    steps_per_epoch: float
+    evaluate_every: int
+    unit: str  # What a step's samples are: "images".
+    units_per_step: int
+    score: str  # How the evaluations' names start: "accuracy".
+    higher_is_better: bool
+    # JSON values that a resumed run must share with its checkpoint: sizes of the data and model.
+    fixed: dict[str, Any]
+
+    def best_step(self, scores: Scores) -> int | None:
+        """The last of the best evaluations after step 0."""
+        sign = 1 if self.higher_is_better else -1
+        trained = [step for step in reversed(scores) if step > 0]
+        return max(trained, key=lambda step: sign * first_score(scores[step]), default=None)
+
+
+def first_score(evaluation: dict[str, float]) -> float:
+    return next(iter(evaluation.values()))
+
+
+class Job(Protocol):
+    """Every process calls each method. Whatever can refuse the input does so in the constructor.
+
+    A job keeps no state outside its learner: its data and its rate follow from the arguments.
+    """
+
+    config: Any  # A RunConfig, with whatever the job has resolved.
+    plan: Plan
+    learner: Any  # A Learner.
+
+    def batches(self, start: int) -> Generator[Sequence[Any], None, None]:
+        """This process's batches for each step from `start`, counted from 0, to the last."""
+
+    def learning_rate(self, step: int, scores: Scores) -> float | None:
+        """The rate of a step, counted from 0, or None to end the run before it."""
+
+    def evaluate(self) -> dict[str, float]:
+        """Scores such as `accuracy/lfw`, or none. The first process's are kept."""
+
+    def save_model(self, directory: Path) -> None:
+        """Writes what users take from a run, into its `last` or `best` folder."""
+
+    def finish(self, output: Path, scores: Scores) -> dict[str, Any]:
+        """The job's own entries of the summary. The first process's are kept."""

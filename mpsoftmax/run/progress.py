@@ -1,0 +1,57 @@
+"""The loop's own state, which every checkpoint holds."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from mpsoftmax.run.job import Outcome, Scores
+
+
+@dataclass
+class Progress:
+    """Steps count from 1, skipped ones included. All but the times are the same in each process."""
+
+    step: int = 0
+    evaluated: int = 0
+    saved: int = 0
+    scores: Scores = field(default_factory=dict)
+    loss_first: float | None = None
+    loss_last: float | None = None
+    # Of the steps taken since the last line of metrics.
+    loss_sum: float = 0.0
+    loss_count: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    seconds: float = 0.0
+    # Without evaluating and saving.
+    step_seconds: float = 0.0
+
+    def count(self, outcome: Outcome) -> None:
+        if outcome.skipped is not None:
+            self.skipped += 1
+            self.skipped_in_a_row += 1
+            return
+        self.skipped_in_a_row = 0
+        self.loss_sum += outcome.loss
+        self.loss_count += 1
+        if self.loss_first is None:
+            self.loss_first = outcome.loss
+
+    def take_loss(self) -> float | None:
+        """The mean since the last call, or None if every step was skipped."""
+        if not self.loss_count:
+            return None
+        self.loss_last = self.loss_sum / self.loss_count
+        self.loss_sum, self.loss_count = 0.0, 0
+        return self.loss_last
+
+    def passed(self, every: int | None, since: int) -> bool:
+        return every is not None and self.step // every > since // every
+
+    def to_json(self) -> dict[str, Any]:
+        # As lists, since the order of the names matters and a JSON object promises none.
+        scores = [[step, list(named.items())] for step, named in self.scores.items()]
+        return {**asdict(self), "scores": scores}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Progress":
+        return cls(**{**values, "scores": {step: dict(named) for step, named in values["scores"]}})

@@ -1,0 +1,110 @@
+"""Begins a run or takes one up again. Whatever can refuse does so before its folder changes."""
+
+from contextlib import ExitStack
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mpsoftmax.core.team import together
+from mpsoftmax.run import folder, settings
+from mpsoftmax.run.checkpoints import Checkpoints, stored
+from mpsoftmax.run.config import RunConfig
+from mpsoftmax.run.devices import Devices
+from mpsoftmax.run.files import write_text
+from mpsoftmax.run.job import Job
+from mpsoftmax.run.progress import Progress
+
+# The place in the data and the optimizer's state mean something else if one of these changes.
+_FIXED_KEYS = ("seed", "batch_size", "accumulate", "momentum", "weight_decay")
+
+
+class Request(NamedTuple):
+    config: Any
+    name: str  # For a folder under runs/, if the config names none.
+    overwrite: bool
+    resume: bool
+
+
+class Start(NamedTuple):
+    output: Path
+    checkpoints: Checkpoints
+    progress: Progress
+    fixed: dict[str, Any]
+
+
+def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Start:
+    """The folder stays locked until `stack` closes."""
+    config, plan, learner, leads = job.config, job.plan, job.learner, devices.rank == 0
+    fixed = {key: getattr(config, key) for key in _FIXED_KEYS}
+    fixed = {"framework": devices.framework, **fixed, **plan.fixed}
+    _check_processes(job, fixed, devices)
+    devices.say(
+        f"Training {plan.description}: {plan.steps:,} steps of {plan.units_per_step:,} "
+        f"{plan.unit}, {devices.framework} on {devices.total} × "
+        f"{'GPU' if devices.on_gpu else 'CPU'}, {learner.precision}, {learner.head.engine} head."
+    )
+    progress = Progress()
+    resuming = devices.from_first(request.resume and bool(stored(Path(config.output))))
+    if not resuming and (scores := devices.from_first(job.evaluate())):
+        progress.scores[0] = scores
+
+    def claim() -> Path:
+        output = folder.create(config.output, request.name)
+        stack.enter_context(folder.locked(output))
+        if request.resume and not resuming:
+            folder.check_nothing_saved(output)
+            devices.say(f"{output} has no checkpoint yet: starting from step 0.")
+        if not resuming:
+            folder.clear(output, request.overwrite or request.resume)
+        return output
+
+    output = devices.from_first(together(devices.team, claim if leads else lambda: None))
+    checkpoints = Checkpoints(output, config.keep_checkpoints, learner, devices)
+    if resuming and (values := checkpoints.load(partial(_check_resumable, output, job, fixed))):
+        progress = Progress.from_json(values["progress"])
+        devices.say(f"Resuming {output} after step {progress.step:,}.")
+    together(devices.team, lambda: _write_config(job, output, devices) if leads else None)
+    together(devices.team, partial(_check_shared, output))
+    return Start(output, checkpoints, progress, fixed)
+
+
+def _check_processes(job: Job, fixed: dict[str, Any], devices: Devices) -> None:
+    """Each machine has read its own command line and its own copy of the data."""
+    keys = [key.name for key in fields(RunConfig) if key.name not in ("output", "gpus")]
+    mine = {**{key: getattr(job.config, key) for key in keys}, **fixed, **vars(job.plan)}
+    if devices.framework == "gluon":
+        mine["gpus"] = devices.count
+    first, *others = devices.team.allgather(mine)
+    for rank, other in enumerate(others, 1):
+        for key, value in first.items():
+            if other[key] != value:
+                raise ValueError(f"{key} is {value} on rank 0, but {other[key]} on rank {rank}")
+
+
+def _check_resumable(output: Path, job: Job, fixed: dict[str, Any], values: dict[str, Any]) -> None:
+    for key, before in values["fixed"].items():
+        if fixed.get(key) != before:
+            raise ValueError(
+                f"cannot resume {output}: its {key} is {before}, and this run's is {fixed.get(key)}"
+            )
+    if (step := values["progress"]["step"]) > job.plan.steps:
+        raise ValueError(f"{output} is at step {step}, past this run's {job.plan.steps} steps")
+
+
+def _write_config(job: Job, output: Path, devices: Devices) -> None:
+    resolved = replace(
+        job.config,
+        output=str(output),
+        framework=devices.framework,
+        gpus=devices.count,
+        cpu=not devices.on_gpu,
+        precision=job.learner.precision,
+    )
+    write_text(output / folder.CONFIG, settings.dump(resolved))
+    (output / folder.SUMMARY).unlink(missing_ok=True)  # Only a finished run has one.
+
+
+def _check_shared(output: Path) -> None:
+    if not (output / folder.CONFIG).is_file():
+        raise ValueError(f"{output} must be on a file system that every machine shares")

@@ -1,0 +1,151 @@
+"""The training step in PyTorch: a process for each device, with a trunk and a shard."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mpsoftmax.run.config import RunConfig
+from mpsoftmax.run.devices import Devices
+from mpsoftmax.run.job import Outcome
+from mpsoftmax.run.state import TrunkState, step_seed
+from mpsoftmax.torch import ShardSGD, StepGuard, clip_grad_norm_, load_optimizer, save_optimizer
+from mpsoftmax.torch.states import to_host
+
+
+def _precision(asked: str, on_gpu: bool) -> str:
+    if asked != "mixed":
+        return asked
+    if not on_gpu:
+        return "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
+class TorchLearner:
+    """A subclass builds its trunk and head on `device`, calls `train`, and supplies `loss`."""
+
+    clips_head = False
+
+    def __init__(self, config: RunConfig, devices: Devices) -> None:
+        self._config, self._devices = config, devices
+        self.precision = _precision(config.precision, devices.on_gpu)
+        self.device = torch.device(f"cuda:{devices.local_rank}" if devices.on_gpu else "cpu")
+        # Recurrent state, with this process's rows of the batch on axis 0.
+        self.carried: dict[str, Tensor] = {}
+        self._steps, self._rehearses = 0, False
+        torch.backends.cudnn.benchmark = not config.deterministic
+        torch.backends.cudnn.deterministic = config.deterministic
+
+    def train(self, trunk: Any, head: Any, dropout: bool = False) -> None:
+        self.trunk, self.head, self._dropout, config = trunk, head, dropout, self._config
+        forward = trunk
+        self._no_sync: Any = nullcontext
+        if self._devices.world_size > 1:
+            forward = DistributedDataParallel(
+                trunk, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+            self._no_sync = forward.no_sync
+        self.forward = torch.compile(forward, dynamic=False) if config.compile else forward
+
+        sgd: Any = {"lr": config.lr, "momentum": config.momentum}
+        sgd["weight_decay"] = config.weight_decay
+        self._trained = [p for p in trunk.parameters() if p.requires_grad]
+        self._optimizers = {
+            "trunk_optimizer": torch.optim.SGD(self._trained, fused=True, **sgd),
+            "head_optimizer": self.head_optimizer(**sgd),
+        }
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "float16")
+        self._guard = StepGuard(
+            [trunk, head], self._optimizers.values(), scaler=self._scaler, clip=self._clip
+        )
+
+    def head_optimizer(self, **sgd: Any) -> torch.optim.Optimizer:
+        return ShardSGD(self.head, **sgd)
+
+    def loss(self, batch: Any) -> Tensor:
+        """The batch's mean loss, through `forward` and `head`. Autocast is on."""
+        raise NotImplementedError
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def step(self, batches: Sequence[Any], lr: float) -> Callable[[], Outcome]:
+        if self._rehearses:
+            self._rehearse(batches)
+        if self._dropout:
+            torch.manual_seed(step_seed(self._config.seed, self._steps, self._devices.rank))
+        self._steps += 1
+        for optimizer in self._optimizers.values():
+            optimizer.param_groups[0]["lr"] = lr
+        self._guard.step(lambda: self._passes(batches))
+        self.carried = {name: t.detach().nan_to_num(0, 0, 0) for name, t in self.carried.items()}
+        verdict = self._guard._verdict
+        assert verdict is not None
+        return lambda: Outcome(verdict.loss, verdict.cause)
+
+    def _passes(self, batches: Sequence[Any]) -> Tensor:
+        dtype, losses = getattr(torch, self.precision), []
+        for position, batch in enumerate(batches, 1):
+            with self._no_sync() if position < len(batches) else nullcontext():
+                with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+                    loss = self.loss(batch) / len(batches)
+                self._scaler.scale(loss).backward()
+            losses.append(loss.detach())
+        return sum(losses[1:], losses[0])
+
+    def _clip(self) -> None:
+        if (bound := self._config.clip_norm) is None:
+            return
+        if self.clips_head:
+            clip_grad_norm_([self.trunk, self.head], bound)
+        else:
+            torch.nn.utils.clip_grad_norm_(self._trained, bound)
+
+    def _rehearse(self, batches: Sequence[Any]) -> None:
+        """DDP regroups the gradients after its first pass, which changes the order of its sums.
+
+        So a resumed run begins with a step that the guard throws away.
+        """
+        scaler, calls = self._scaler.state_dict(), self.head._sampling.calls
+        carried = {name: tensor.clone() for name, tensor in self.carried.items()}
+        self._guard.step(lambda: self._passes(batches) * math.nan)
+        self._scaler.load_state_dict(scaler)
+        self.head._sampling.calls, self.carried, self._rehearses = calls, carried, False
+
+    def save(self, directory: Path) -> None:
+        self.head.save(directory / "head")
+        for name, optimizer in self._optimizers.items():
+            save_optimizer([self.trunk, self.head], optimizer, directory / name)
+        self._state().save(directory, self._devices.team)
+
+    @torch.no_grad()
+    def load(self, directory: Path) -> None:
+        state = self._state().loaded(directory, self._devices.team)
+        self.head.load(directory / "head")
+        for name, optimizer in self._optimizers.items():
+            load_optimizer([self.trunk, self.head], optimizer, directory / name)
+        tensors = [*self.trunk.parameters(), *self.trunk.buffers()]
+        for tensor, array in zip(tensors, [*state.weights.values(), *state.statistics[0]]):
+            tensor.copy_(torch.from_numpy(array))
+        for name, array in state.carried.items():
+            self.carried[name] = torch.from_numpy(array).to(self.carried[name])
+        if state.values["scaler"]:
+            self._scaler.load_state_dict(state.values["scaler"])
+        self._steps, self._rehearses = state.values["steps"], self._devices.world_size > 1
+
+    def _state(self) -> TrunkState:
+        return TrunkState(
+            {name: to_host(weight) for name, weight in self.trunk.named_parameters()},
+            [[to_host(buffer) for buffer in self.trunk.buffers()]],
+            {name: to_host(tensor.float()) for name, tensor in self.carried.items()},
+            {"steps": self._steps, "scaler": self._scaler.state_dict()},
+        )
