@@ -1,12 +1,12 @@
-# The language model's default: one small layer, once over the text, quick enough for a CPU.
+# The language model's default: one small layer on a fifth of the text, quick enough for a CPU.
 layers: 1
 width: 64
 dropout: 0
 
-batch_size: 64
+batch_size: 32
 bptt: 20
-epochs: 1
-lr: 20
+steps: 300
+lr: 40
 schedule: polynomial
 
-validate_every: 250
+log_every: 10

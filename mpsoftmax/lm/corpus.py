@@ -41,7 +41,7 @@ def _find_files(data: str) -> dict[str, Path]:
     }
     if prefix and not names:
         raise ValueError(f"{path} is neither a folder nor the start of any file's name")
-    files = {}
+    files: dict[str, Path] = {}
     for split, spellings in SPLITS.items():
         found = [file for file, words in names.items() if set(words) & set(spellings)]
         if not found:

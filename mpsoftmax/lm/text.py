@@ -51,6 +51,10 @@ class Batch(NamedTuple):
     split: Split
     times: slice
 
+    @property
+    def tokens(self) -> int:
+        return int(np.count_nonzero(self.split.targets[self.times] != PADDING))
+
 
 def unigram_perplexity(train: Split, scored: Split) -> float:
     """Of the model that knows only each word's count. An unseen `<unk>` counts as seen once."""
