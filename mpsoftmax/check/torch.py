@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -24,8 +26,9 @@ def check(engine: str, devices: Devices) -> dict[str, list[float]]:
         )
         losses = head(x.requires_grad_(), labels, reduction="none")
         losses.sum().backward()
+        gradient: Any = x.grad
         optimizer.step()
-        everyone = head._ranks.allgather([a.numpy(force=True) for a in (losses, x.grad)])
+        everyone = head._ranks.allgather((losses.tolist(), gradient.tolist()))
         all_losses, x_gradient = (np.concatenate(parts) for parts in zip(*everyone))
         # The head's objective is the mean over ranks.
         step = Step(all_losses, x_gradient, (problem.weight - head.get_weight()) * size)

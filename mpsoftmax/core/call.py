@@ -78,7 +78,7 @@ class Backward:
     """A call whose backward pass has run."""
 
     call: Call
-    upstream: Array  # (B,) the objective's derivative for each row's loss
+    upstream: Array  # (B,) or one for all: the objective's derivative for each row's loss
 
 
 class Workspace:

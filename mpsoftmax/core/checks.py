@@ -80,6 +80,8 @@ class Classes(NamedTuple):
         return bad if self.ignore_index is None else bad & (values != self.ignore_index)
 
     def check(self, values: np.ndarray) -> None:
+        if values.dtype.kind == "i" and (values.astype(np.uint64) < self.number).all():
+            return
         with np.errstate(invalid="ignore"):
             rows = np.flatnonzero(self.bad(values))
         if len(rows):

@@ -23,8 +23,8 @@ class Request:
     training: bool
     embedding_gradient: bool
     weight_gradient: bool
-    # The seed and the number of this call, which choose the sample.
-    key: tuple[int, int]
+    # An integer that chooses the sample, on the host or on the device.
+    key: Index
     # AdaFace's running mean and deviation, updated in place while training.
     statistics: Array = None
 
@@ -82,8 +82,8 @@ def _begin(shard: Shard, x: Array, labels: Index, request: Request) -> _Part:
     maths, options, sample = shard.maths(), shard.options, None
     shard.begin_call()
     if request.training and options.sample_rate < 1:
-        rows, key = shard.rows_of(labels, options.ignore_index), [*request.key, shard.classes.start]
-        sample = draw_sample(shard.ops, rows, len(shard.classes), options.sample_rate, key)
+        rows = shard.rows_of(labels, options.ignore_index)
+        sample = draw_sample(shard.ops, rows, shard.classes, options.sample_rate, request.key)
     targets, operand = maths.targets(x, labels, sample, request.dtype)
     return _Part(
         maths, shard.call(x, operand, request.dtype, targets.rows, sample), Sums(), targets

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -72,9 +73,10 @@ class SamplingState:
     seed: int
     calls: int = 0
 
-    def next_key(self, training: bool) -> tuple[int, int]:
+    def next_key(self, training: bool) -> int:
         self.calls += training
-        return self.seed, self.calls
+        digest = hashlib.sha256(f"{self.seed} {self.calls}".encode()).digest()
+        return int.from_bytes(digest[:7], "little")
 
 
 @dataclass

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from mpsoftmax.core.ops import Array, Index, Ops
 
 # The two multipliers of the SplitMix64 mixer, as signed integers.
@@ -26,17 +24,17 @@ class Sample:
     targets: Index
 
 
-def draw_sample(ops: Ops, targets: Index, size: int, rate: float, key: list[int]) -> Sample:
-    """Sample a shard of `size` rows, given each label's row in it or -1.
+def draw_sample(ops: Ops, targets: Index, classes: range, rate: float, key: Index) -> Sample:
+    """Sample a shard, given each label's row in it or -1.
 
     The other rows are cut into as many equal runs as negatives are wanted, from a random start,
     and one is drawn from each run. So none repeats, and all are equally likely.
     """
-    xp, batch = ops.xp, targets.shape[0]
+    xp, batch, size = ops.xp, targets.shape[0], len(classes)
     quota = max(1, int(rate * size))
     places = ops.index_range(max(quota, min(batch, size)))
     order = ops.index_range(batch)
-    salt, start = (int(n) for n in np.random.default_rng(key).integers(2**62, size=2))
+    random = _scramble(ops.index_range(len(places) + 1) + (key + 2 * classes.start))
 
     # Absent and repeated labels become `size`, which sorts last.
     ordered = ops.index_sort(xp.where(targets < 0, size, targets))
@@ -48,7 +46,7 @@ def draw_sample(ops: Ops, targets: Index, size: int, rate: float, key: list[int]
     run = places - count
     low = run * pool // wanted
     length = ((run + 1) * pool // wanted - low).clip(1)
-    rank = (low + _scramble(places + salt) % length + start) % pool
+    rank = (low + random[:-1] % length + random[-1:]) % pool
     negatives_before = xp.where(present, positives - order, size)
     negatives = rank + xp.searchsorted(negatives_before, rank, side="right")
     rows = xp.where(run < 0, positives[places.clip(0, batch - 1)], negatives)

@@ -70,7 +70,10 @@ class TritonPiece(Piece):
         for role, (index, momentum) in slots.items():
             optimizer._update_count(index)
             lr, decay = optimizer._get_lr(index), optimizer._get_wd(index)
-            rule = SGD(optimizer.momentum, decay, -lr, 1, clip=optimizer.clip_gradient or 0)
-            updates[role] = Update(rule, [] if momentum is None else [momentum], scale, go)
+            rule = SGD(
+                optimizer.momentum, decay, lr_in_velocity=True, clip=optimizer.clip_gradient or 0
+            )
+            state = [] if momentum is None else [momentum]
+            updates[role] = Update(rule, state, self.shard.ops.full((), lr), scale, go)
         if self.backwards:
             self.shard.step(self.backwards, updates.get("weight"), updates.get("bias"))

@@ -36,12 +36,12 @@ def probability_factor(
 @triton.jit(do_not_specialize=["batch"])
 def _fold(
     a: tl.tensor, log_total: tl.tensor, stride: tl.tensor, shift: tl.tensor, upstream: tl.tensor,
-    gain: tl.tensor, out: tl.tensor, out_stride: tl.tensor, batch: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    upstream_stride: tl.tensor, gain: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
+    batch: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, real, inside = batch_tile(batch, WIDTH, ROWS, COLUMNS)
     factor = probability_factor(log_total, stride, shift, rows, real) * gain
-    factor *= tl.load(upstream + rows, real, 0.0)
+    factor *= tl.load(upstream + rows * upstream_stride, real, 0.0)
     values = tl.load(a + rows * WIDTH + columns, inside, 0.0)
     tl.store(out + rows * out_stride + columns, values * factor, inside)
 
@@ -50,9 +50,10 @@ def fold(
     a: Tensor, log_total: Tensor, shift: Tensor | None, upstream: Tensor, gain: float, out: Tensor
 ) -> Tensor:
     grid, tiling = row_tiling(*a.shape)
+    upstream = upstream.expand(len(a))
     _fold[grid](
-        a, log_total, log_total.stride(0), shift, upstream.contiguous(), gain, out, out.stride(0),
-        len(a), **tiling,
+        a, log_total, log_total.stride(0), shift, upstream, upstream.stride(0), gain, out,
+        out.stride(0), len(a), **tiling,
     )  # fmt: skip
     return out
 

@@ -16,7 +16,7 @@ from mpsoftmax.core.partition import as_slice
 from mpsoftmax.kernels import batch_rows, exponentials, rows
 from mpsoftmax.kernels.maths import KernelMaths
 from mpsoftmax.kernels.operand_copy import OperandCopy
-from mpsoftmax.kernels.rules import SGD, Update
+from mpsoftmax.kernels.rules import Update
 from mpsoftmax.kernels.shard import TensorShard
 
 # For a block's exponentials, operand rows and gradient rows, and some (B, D) arrays beside them.
@@ -85,7 +85,7 @@ class TritonShard(TensorShard):
             batch_rows.shrink_rows(a, factors)
 
     def operand_rows(self, call: Call, block: range, space: Workspace) -> Tensor:
-        copy = self._copy.rows(call.dtype) if call.sample is None else None
+        copy = self._copy.rows(call.dtype) if self._may_copy(call) else None
         if copy is not None:
             return copy[as_slice(block)]
         out = space.get("operand", block, self.options.width, call.dtype)
@@ -118,22 +118,26 @@ class TritonShard(TensorShard):
         copy = self._room_for_copy(call)
         dtype = call.dtype if alone and self._narrow_product(call.dtype) else "float32"
         arguments = rows.rule_arguments(weight)
-        nesterov = isinstance(weight.rule, SGD) and weight.rule.nesterov
         for block in walk.blocks:
             product = walk.space.get("gradient", block, self.options.width, dtype)
             bias_gradient = walk.products(block, product)
             operand = None if copy is None else copy[as_slice(block)]
             with self.on_device():
                 rows.update_rows(
-                    self.row_block(call, block), product, walk.terms, operand, arguments, nesterov
+                    self.row_block(call, block), product, walk.terms, operand, arguments
                 )
             if bias is not None:
                 bias.apply(self.bias, bias_gradient, as_slice(block))
         self._copy.keep(self.weight, copy)
 
+    def _may_copy(self, call: Call) -> bool:
+        """A CUDA graph could not notice that the copy has gone stale."""
+        capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return call.sample is None and call.dtype != "float32" and not capturing
+
     def _room_for_copy(self, call: Call) -> Tensor | None:
         """Room for the next step's operand rows, if the budget has it after the exponentials."""
-        if call.sample is not None or call.dtype == "float32":
+        if not self._may_copy(call):
             return None
         copy = self._copy.rows(call.dtype)
         size = len(self.classes) * self.options.width * ITEM_BYTES[call.dtype]

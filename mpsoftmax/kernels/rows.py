@@ -31,11 +31,11 @@ class ExtraTerms(NamedTuple):
     uniform: Tensor | None
 
 
-def _launch(kernel: Any, block: RowBlock, *arguments: Any, **constants: Any) -> None:
+def _launch(kernel: Any, block: RowBlock, *arguments: Any) -> None:
     grid, tiling = row_tiling(block.size, block.weight.shape[1])
     kernel[grid](
         block.weight, block.rows, block.first, block.size, *arguments, NORMALIZE=block.normalize,
-        **tiling, **constants,
+        **tiling,
     )  # fmt: skip
 
 
@@ -125,11 +125,11 @@ def finish_gradient(block: RowBlock, product: Tensor, terms: ExtraTerms) -> None
 def _update(
     weight: tl.tensor, rows: tl.tensor, first: tl.tensor, size: tl.tensor, live: tl.tensor,
     product: tl.tensor, stride: tl.tensor, owners: tl.tensor, sums: tl.tensor, uniform: tl.tensor,
-    operand: tl.tensor, scale: tl.tensor, go: tl.tensor, means: tl.tensor, squares: tl.tensor,
-    step_size: tl.tensor, root: tl.tensor, momentum: tl.tensor, decay: tl.tensor, gain: tl.tensor,
-    rate: tl.tensor, bound: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NORMALIZE: tl.constexpr,
-    NESTEROV: tl.constexpr,
+    operand: tl.tensor, lr: tl.tensor, scale: tl.tensor, go: tl.tensor, means: tl.tensor,
+    squares: tl.tensor, step_size: tl.tensor, root: tl.tensor, decay: tl.tensor,
+    momentum: tl.tensor, second: tl.tensor, bound: tl.tensor, NESTEROV: tl.constexpr,
+    LR_IN_VELOCITY: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Finish the gradient, step SGD or AdamW, and write the next step's operand rows."""
     places, columns, at, inside = _locate(rows, first, size, WIDTH, ROWS, COLUMNS)
@@ -146,20 +146,23 @@ def _update(
         w, product + mine, owners + first + places, sums, uniform, columns, real, WIDTH, NORMALIZE
     )
     if squares is not None:
-        # For AdamW, `momentum` and `gain` are 1 - beta1 and 1 - beta2, and `bound` is epsilon.
+        # For AdamW, `momentum` and `second` are 1 - beta1 and 1 - beta2, and `bound` is epsilon.
         mean += (gradient - mean) * momentum
-        square += (gradient * gradient - square) * gain
+        square += (gradient * gradient - square) * second
         tl.store(squares + at, square, stepping)
         change = -tl.load(step_size) * mean / (tl.sqrt(square) / tl.load(root) + bound)
-        change -= rate * decay * w
+        change -= tl.load(lr) * decay * w
     else:
         if bound is not None:
             gradient = tl.clamp(gradient, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
-        change = gain * (gradient + decay * w)
+        change = gradient + decay * w
+        if LR_IN_VELOCITY:
+            change *= -tl.load(lr)
         if means is not None:
             mean = momentum * mean + change
             change = change + momentum * mean if NESTEROV else mean
-        change *= rate
+        if not LR_IN_VELOCITY:
+            change *= -tl.load(lr)
     if means is not None:
         tl.store(means + at, mean, stepping)
     w = tl.where(stepping, w + change, w)
@@ -169,24 +172,20 @@ def _update(
 
 
 def rule_arguments(update: Update) -> tuple[Any, ...]:
-    """`update` as the kernel takes it, from `scale` on."""
-    rule, (means, squares) = update.rule, [*update.state, None, None][:2]
+    """`update` as the kernel takes it, from `lr` on."""
+    rule, scalars = update.rule, (update.lr, update.scale, update.go)
     if isinstance(rule, SGD):
-        corrections: tuple[Tensor | None, ...] = (None, None)
-        numbers = (rule.momentum, rule.decay, rule.gain, rule.rate)
-        bound = float(rule.clip) or None
-    else:
-        corrections = rule.corrections()
-        numbers, bound = (1 - rule.beta1, rule.decay, 1 - rule.beta2, rule.lr), float(rule.eps)
-    return (update.scale, update.go, means, squares, *corrections, *map(float, numbers), bound)
+        arrays = [*update.state, None, None, None, None][:4]
+        numbers = (float(rule.decay), float(rule.momentum), None, float(rule.clip) or None)
+        return (*scalars, *arrays, *numbers, rule.nesterov, rule.lr_in_velocity)
+    means, squares, count = update.state
+    floats = map(float, (rule.decay, 1 - rule.beta1, 1 - rule.beta2, rule.eps))
+    return (*scalars, means, squares, *rule.corrections(update.lr, count), *floats, False, False)
 
 
 def update_rows(
     block: RowBlock, product: Tensor, terms: ExtraTerms, operand: Tensor | None,
-    arguments: tuple[Any, ...], nesterov: bool,
+    arguments: tuple[Any, ...],
 ) -> None:  # fmt: skip
     """`operand`, if given, has the product's row stride."""
-    _launch(
-        _update, block, block.live, product, product.stride(0), *terms, operand, *arguments,
-        NESTEROV=nesterov,
-    )  # fmt: skip
+    _launch(_update, block, block.live, product, product.stride(0), *terms, operand, *arguments)

@@ -9,53 +9,53 @@ import torch
 from torch import Tensor
 
 
-@dataclass
+@dataclass(frozen=True)
 class SGD:
-    """`velocity = momentum · velocity + gain · (gradient + decay · w)`, `w += rate · velocity`.
-
-    PyTorch keeps the learning rate in `rate`, and MXNet in `gain`.
-    """
+    """As `torch.optim.SGD`. The state is the velocity, if there is momentum."""
 
     momentum: float
     decay: float
-    gain: float
-    rate: float
     nesterov: bool = False
+    # MXNet's form: its velocity is the step itself, so it holds the past learning rates.
+    lr_in_velocity: bool = False
     # A bound on each element of the gradient, or 0.
     clip: float = 0.0
 
-    def apply(self, w: Tensor, gradient: Tensor, state: Sequence[Tensor], go: Tensor) -> None:
+    def apply(
+        self, w: Tensor, gradient: Tensor, state: Sequence[Tensor], lr: Tensor, go: Tensor
+    ) -> None:
         if self.clip:
             gradient.clamp_(-self.clip, self.clip)
         if self.decay:
             gradient.addcmul_(w, go, value=self.decay)
-        if self.gain != 1:
-            gradient.mul_(self.gain)
+        if self.lr_in_velocity:
+            gradient.mul_(-lr)
         if state:
             velocity = torch.addcmul(gradient, state[0], self.momentum**go, out=state[0])
             gradient = gradient.add_(velocity, alpha=self.momentum) if self.nesterov else velocity
-        w.addcmul_(gradient, go, value=self.rate)
+        w.addcmul_(gradient, go if self.lr_in_velocity else -lr * go)
 
 
-@dataclass
+@dataclass(frozen=True)
 class AdamW:
-    """As `torch.optim.AdamW`. `step` counts this one, and stays on the device."""
+    """As `torch.optim.AdamW`. The state is both moments, and the count of steps with this one."""
 
-    lr: float
     beta1: float
     beta2: float
     eps: float
     decay: float
-    step: Tensor
 
-    def corrections(self) -> tuple[Tensor, Tensor]:
+    def corrections(self, lr: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
         """The step size, and what divides the second moment's root."""
-        step = self.step.clamp(min=1).double()
-        return (self.lr / (1 - self.beta1**step)).float(), (1 - self.beta2**step).sqrt().float()
+        count = count.clamp(min=1).double()
+        return (lr / (1 - self.beta1**count)).float(), (1 - self.beta2**count).sqrt().float()
 
-    def apply(self, w: Tensor, gradient: Tensor, state: Sequence[Tensor], go: Tensor) -> None:
-        (mean, square), (size, root) = state, self.corrections()
-        w.mul_(1 - go * (self.lr * self.decay))
+    def apply(
+        self, w: Tensor, gradient: Tensor, state: Sequence[Tensor], lr: Tensor, go: Tensor
+    ) -> None:
+        mean, square, count = state
+        size, root = self.corrections(lr, count)
+        w.mul_(1 - go * lr * self.decay)
         mean.lerp_(gradient, go * (1 - self.beta1))
         square.lerp_(gradient.square_(), go * (1 - self.beta2))
         denominator = torch.sqrt(square, out=gradient).div_(root).add_(self.eps)
@@ -68,7 +68,8 @@ class Update:
 
     rule: SGD | AdamW
     state: Sequence[Tensor]
-    # Scalars on the device: the gradient's factor, and 1 or True to step, or else change nothing.
+    # Scalars on the device: the learning rate, the gradient's factor, and whether to step at all.
+    lr: Tensor
     scale: Tensor
     go: Tensor
 
@@ -76,8 +77,9 @@ class Update:
         """Step `w[rows]`, overwriting `gradient`. A row may repeat with the same gradient."""
         gradient.mul_(self.scale).masked_fill_(self.go == 0, 0)
         arrays = [w, *self.state]
-        parts = [array[rows] for array in arrays]
-        self.rule.apply(parts[0], gradient, parts[1:], self.go.float())
+        parts = [array[rows] if array.ndim else array for array in arrays]
+        self.rule.apply(parts[0], gradient, parts[1:], self.lr, self.go.float())
         if isinstance(rows, Tensor):
             for array, part in zip(arrays, parts, strict=True):
-                array.index_copy_(0, rows, part)
+                if array.ndim:
+                    array.index_copy_(0, rows, part)

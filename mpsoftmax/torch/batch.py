@@ -71,19 +71,33 @@ def check_labels(labels: Tensor, embeddings: Tensor, options: Options) -> None:
     checks.label_type(dtype_name(labels.dtype), options.num_classes)
 
 
+class SharedClasses(NamedTuple):
+    """The whole batch's labels or tokens, and what they may be if the host has not checked yet."""
+
+    values: Tensor
+    unchecked: checks.Classes | None
+
+    def as_int64(self) -> tuple[Tensor, Tensor | None]:
+        """Also whether they are all good, if only the device knows."""
+        if self.unchecked is None:
+            return self.values.long(), None
+        values, bad = self.values, self.unchecked.bad(self.values)
+        return values.masked_fill(
+            bad, -1
+        ).long() if values.is_floating_point() else values, ~bad.any()
+
+
 def share_classes(
     exchange: Exchange, mine: Tensor, whole: GlobalBatch, classes: checks.Classes,
     late: LateGradient | None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """The whole batch's labels as int64, and whether they are good if only the device knows yet."""
-    wide = mine.detach().reshape(-1).to(torch.float64 if whole.float_labels else torch.int64)
-    (labels,) = exchange.share(wide)
-    if late is None or not reading_waits(labels):
-        classes.check(labels.cpu().numpy())
-        return labels.long(), None
-    late.check_later(labels, classes)
-    bad = classes.bad(labels)
-    return labels.masked_fill(bad, -1).long() if whole.float_labels else labels, ~bad.any()
+) -> SharedClasses:  # fmt: skip
+    wide = mine.detach().double() if whole.float_labels else mine.long()
+    (values,) = exchange.share(wide.flatten())
+    if late is None or not reading_waits(values):
+        classes.check(values.cpu().numpy())
+        return SharedClasses(values, None)
+    late.check_later(values, classes)
+    return SharedClasses(values, classes)
 
 
 def product_dtype(embeddings: Tensor, options: Options) -> str:

@@ -14,6 +14,7 @@ from mpsoftmax.core.lookup import Lookup, look_up
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.torch import batch
 from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.late import Soundness
 
 
 class ShardedEmbedding(torch.nn.Module):
@@ -47,7 +48,7 @@ class ShardedEmbedding(torch.nn.Module):
             return shard.ops.empty(shape)
         exchange = head._ranks.exchange(shard.ops, whole.sizes)
         classes = checks.Classes(head.num_classes, noun="token")
-        all_tokens, good = batch.share_classes(exchange, tokens, whole, classes, late)
+        all_tokens, good = batch.share_classes(exchange, tokens, whole, classes, late).as_int64()
         vectors, (rows,) = look_up([shard], exchange, [all_tokens])
         if not learning:
             return vectors.reshape(shape)
@@ -55,7 +56,8 @@ class ShardedEmbedding(torch.nn.Module):
             source = _Rows.apply(head.weight, shard.ops, rows)
         else:
             source = vectors.new_empty(()).expand(len(rows), head.in_features).requires_grad_()
-            source.register_hook(lambda up: late.add(Lookup(rows, up), up.sum(), good))
+            soundness = Soundness(vectors.new_zeros(()), good)
+            source.register_hook(lambda up: late.add(Lookup(rows, up), soundness))
         return _Gathered.apply(source, vectors, exchange, head._ranks.size).reshape(shape)
 
 

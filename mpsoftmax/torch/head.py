@@ -23,7 +23,7 @@ from mpsoftmax.core.predict import checked_k, predict
 from mpsoftmax.kernels.shard import TensorShard, engine_name, make_shard
 from mpsoftmax.torch import batch
 from mpsoftmax.torch.collectives import ranks_of
-from mpsoftmax.torch.function import Plan, ShardedLoss
+from mpsoftmax.torch.function import Plan
 from mpsoftmax.torch.late import LateGradient
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -141,19 +141,13 @@ class ShardedSoftmaxHead(torch.nn.Module):
 
         shard, late = self._bound_shard(), late if learning else None
         exchange = self._ranks.exchange(shard.ops, whole.sizes)
-        all_labels, good = batch.share_classes(exchange, labels, whole, options.labels, late)
         request = Request(
             batch.product_dtype(embeddings, options), self.training, whole.wants_gradient,
             learning, self._sampling.next_key(self.training), self.norm_statistics,
         )  # fmt: skip
-        plan = Plan(shard, self._ranks, exchange, all_labels, request, reduction, good)
-        with torch.autocast(x.device.type, enabled=False):
-            if late is None:
-                loss = ShardedLoss.apply(plan, x, self.weight, self.bias, None)
-            else:
-                probe = shard.ops.empty(all_labels.shape).requires_grad_()
-                probe.register_hook(lambda upstream: late.add(*plan.backward(upstream), good))
-                loss = ShardedLoss.apply(plan, x, None, None, probe)
+        all_labels = batch.share_classes(exchange, labels, whole, options.labels, late)
+        plan = Plan(shard, self._ranks, exchange, all_labels, request, reduction, late)
+        loss = plan.apply(x, self.weight, self.bias)
         return loss.reshape(embeddings.shape[:-1]) if reduction == "none" else loss
 
     @torch.compiler.disable

@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
+from functools import cache
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from mpsoftmax.core.accumulation import Pass, split_passes
+from mpsoftmax.core.call import Backward
 from mpsoftmax.core.checks import Classes
+from mpsoftmax.torch.replay import Replay
+
+
+class Soundness(NamedTuple):
+    """Scalars on the device about one forward pass."""
+
+    poison: Tensor  # 0, or NaN if its gradient will not be finite
+    labels_good: Tensor | None  # None if the host has checked them
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device)
 
 
 class LateGradient:
@@ -25,6 +42,9 @@ class LateGradient:
         self.labels_good: Tensor | None = None
         self._unchecked: list[tuple[Tensor, Classes, torch.cuda.Event | None]] = []
         self._due: list[tuple[Tensor, Classes, torch.cuda.Event | None]] = []
+        self.forward_replay: Replay[Any] = Replay()
+        # The graph's results belong to one forward pass, until a step has changed the weights.
+        self.replay_in_use = False
 
     @property
     def factor(self) -> Tensor:
@@ -37,19 +57,26 @@ class LateGradient:
             self.clear()
         return self._backwards
 
-    def add(self, new: Pass, marker: Tensor, labels_good: Tensor | None) -> None:
-        """`marker` is a scalar that is finite if the new gradient is."""
+    def add(self, new: Pass, soundness: Soundness) -> None:
+        poison, good = soundness
+        if self.stand_in.device != poison.device:
+            self.stand_in.data = self.stand_in.data.to(poison.device)
         for earlier in self.backwards():
             earlier.upstream = earlier.upstream * self.factor
+        if self._backwards:
+            poison = poison + self.factor * 0
         self._backwards.append(new)
-        if labels_good is not None:
-            known = self.labels_good
-            self.labels_good = labels_good if known is None else known & labels_good
-        if self.stand_in.grad is not None:
-            marker = marker + self.stand_in.grad
-        if self.stand_in.device != marker.device:
-            self.stand_in.data = self.stand_in.data.to(marker.device)
-        self.stand_in.grad = marker.mul_(0).add_(1)
+        if good is not None:
+            self.labels_good = good if self.labels_good is None else self.labels_good & good
+        upstream = new.upstream.sum() if new.upstream.ndim else new.upstream
+        self.stand_in.grad = torch.addcmul(_one(poison.device), upstream, poison)
+
+    def replayed_alone(self) -> Backward | None:
+        """The only pass, if there is one and the graph made it."""
+        first, result = self._backwards[0], self.forward_replay.result
+        if len(self._backwards) > 1 or result is None or not isinstance(first, Backward):
+            return None
+        return first if first.call.x is result.call.x else None
 
     def clear(self) -> None:
         for backward in split_passes(self._backwards)[0]:

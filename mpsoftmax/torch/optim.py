@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,13 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from mpsoftmax.core.accumulation import Pass
+from mpsoftmax.core.call import Backward
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.kernels.rules import SGD, AdamW, Update
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.late import LateGradient
+from mpsoftmax.torch.replay import Replay, addresses
 
 
 def _count_foreign_step(head: weakref.ref[ShardedSoftmaxHead], *_: Any) -> None:
@@ -38,6 +41,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
             real_number(name, defaults[name], 0)
         self._head, self._late = head, LateGradient(head.weight.device, states)
         super().__init__([*head.parameters(), self._late.stand_in], defaults)
+        self._replay: Replay[bool] = Replay()
         head._hand_gradient_to(self._late)
         hook = register_optimizer_step_post_hook(partial(_count_foreign_step, weakref.ref(head)))
         weakref.finalize(self, hook.remove)
@@ -64,18 +68,42 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 f"the head's parameters have a stored gradient, which {type(self).__name__} would "
                 "drop: if they are used outside the head, train them with a torch.optim optimizer"
             )
-        if backwards := late.backwards():
-            with torch.no_grad(), torch.autocast(head.weight.device.type, enabled=False):
-                scale, go = self._scale_and_go()
-                weight, bias = (
-                    self._update(p, scale, go) if p is not None and p.requires_grad else None
-                    for p in (head.weight, head.bias)
-                )
-                # Kernels write behind autograd's back.
-                increment_version(head.weight)
-                head._bound_shard().step(backwards, weight, bias)
+        if late.backwards():
+            # Kernels write behind autograd's back.
+            increment_version(head.weight)
+            with torch.no_grad():
+                self._apply_passes()
+            late.replay_in_use = False
         late.end_step()
         return loss
+
+    def _apply_passes(self) -> None:
+        shard, parameters = self._head._bound_shard(), (self._head.weight, self._head.bias)
+        scale, go = self._scale_and_go()
+        lr = shard.ops.full((), float(self.param_groups[0]["lr"]))
+        trained = [
+            self._rule(p, go) if p is not None and p.requires_grad else None for p in parameters
+        ]
+
+        def apply(passes: Sequence[Pass], *scalars: Tensor) -> bool:
+            weight, bias = (t and Update(*t, *scalars) for t in trained)
+            with torch.autocast(shard.device.type, enabled=False):
+                shard.step(passes, weight, bias)
+            return True
+
+        if (only := self._late.replayed_alone()) is None:
+            apply(self._late.backwards(), lr, scale, go)
+            return
+        # The forward graph's own call is in the signature, and so lives as long as this graph.
+        signature = (
+            self._late.forward_replay.result.call,
+            *(t and (t[0], addresses(*t[1])) for t in trained),
+        )
+        self._replay(
+            signature,
+            lambda upstream, *scalars: apply([Backward(only.call, upstream)], *scalars),
+            [only.upstream, lr, scale, go],
+        )
 
     def _scale_and_go(self) -> tuple[Tensor, Tensor]:
         scale, good = self._late.factor, self._late.labels_good
@@ -91,7 +119,8 @@ class _ShardOptimizer(torch.optim.Optimizer):
             self.state[parameter][name] = torch.zeros_like(parameter)
         return self.state[parameter][name]
 
-    def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
+    def _rule(self, parameter: Tensor, go: Tensor) -> tuple[SGD | AdamW, list[Tensor]]:
+        """The rule for this step, and the parameter's state."""
         raise NotImplementedError
 
 
@@ -111,13 +140,10 @@ class ShardSGD(_ShardOptimizer):
         }
         super().__init__(head, defaults, states=int(momentum > 0))
 
-    def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
+    def _rule(self, parameter: Tensor, go: Tensor) -> tuple[SGD | AdamW, list[Tensor]]:
         group = self.param_groups[0]
-        rule = SGD(
-            group["momentum"], group["weight_decay"], 1, -float(group["lr"]), group["nesterov"]
-        )
         state = [self._state(parameter, "momentum_buffer")] if group["momentum"] else []
-        return Update(rule, state, scale, go)
+        return SGD(group["momentum"], group["weight_decay"], group["nesterov"]), state
 
 
 class ShardAdamW(_ShardOptimizer):
@@ -136,13 +162,10 @@ class ShardAdamW(_ShardOptimizer):
         defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         super().__init__(head, defaults, states=2)
 
-    def _update(self, parameter: Tensor, scale: Tensor, go: Tensor) -> Update:
+    def _rule(self, parameter: Tensor, go: Tensor) -> tuple[SGD | AdamW, list[Tensor]]:
         group, state = self.param_groups[0], self.state[parameter]
-        state["step"] = state["step"].to(go.device) + go if "step" in state else go.float()
+        state["step"] = state["step"].to(go.device) if "step" in state else parameter.new_zeros(())
+        moments = [self._state(parameter, name) for name in ("exp_avg", "exp_avg_sq")]
         beta1, beta2 = group["betas"]
-        rule = AdamW(
-            float(group["lr"]), beta1, beta2, group["eps"], group["weight_decay"], state["step"]
-        )
-        return Update(
-            rule, [self._state(parameter, n) for n in ("exp_avg", "exp_avg_sq")], scale, go
-        )
+        rule = AdamW(beta1, beta2, group["eps"], group["weight_decay"])
+        return rule, [*moments, state["step"].add_(go)]
