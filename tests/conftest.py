@@ -1,0 +1,53 @@
+import importlib.util
+import os
+
+import numpy as np
+import pytest
+
+HAS_MXNET = importlib.util.find_spec("mxnet") is not None
+HAS_CUDA = False
+if importlib.util.find_spec("torch") is not None:
+    import torch
+
+    HAS_CUDA = torch.cuda.is_available()
+if not HAS_CUDA:
+    # Triton reads this when it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_CUDA:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def operators(monkeypatch):
+    """Runs every test under the GPU guard, and lists the (operator, context) pairs that it ran."""
+    if not HAS_MXNET:
+        return []
+    from tests import gpu_guard
+
+    return gpu_guard.install(monkeypatch)
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    """Makes every engine take 7 classes at a time."""
+    monkeypatch.setattr("mpsoftmax.core.shard.Shard.block_size", lambda *_: 7)
+    monkeypatch.setattr("mpsoftmax.kernels.engine.TritonShard.block_size", lambda *_: 7)
+
+
+@pytest.fixture
+def samples(monkeypatch):
+    """The classes that each shard samples, in the order drawn."""
+    from mpsoftmax.core import loss
+
+    drawn, draw = [], loss.draw_sample
+
+    def record(ops, targets, classes, *rest):
+        sample = draw(ops, targets, classes, *rest)
+        drawn.append(np.unique(sample.rows.tolist()) + classes.start)
+        return sample
+
+    monkeypatch.setattr(loss, "draw_sample", record)
+    return drawn

@@ -1,0 +1,153 @@
+"""Whatever Gluon users do with a per-sample loss."""
+
+import numpy as np
+import pytest
+
+from tests.gluon.harness import (
+    ENGINES,
+    ShardedTrainer,
+    backward,
+    cpus,
+    joined,
+    make_head,
+    mx,
+    split,
+    stored_gradient,
+)
+from tests.reference import SETTINGS, assert_close, dense, make_problem
+
+ARCFACE, CTX = SETTINGS["arcface"], cpus(3)
+FIRST = make_problem(10, 31, 16)
+SECOND = make_problem(7, 31, 16, seed=1)._replace(weight=FIRST.weight)
+
+
+@pytest.fixture(params=ENGINES)
+def head(request):
+    return make_head(FIRST, CTX, engine=request.param, **ARCFACE)
+
+
+def applied_gradient(head):
+    before = head.get_weight()
+    ShardedTrainer(head, "sgd", {"learning_rate": 1.0}).step(1)
+    return before - head.get_weight()
+
+
+def leaves(problem, grad_req="write"):
+    xs = split(problem.x, CTX)
+    for x in xs:
+        x.attach_grad(grad_req)
+    return xs
+
+
+def weighted(head, problem, xs):
+    losses = head(xs, split(problem.y, CTX))
+    return [loss * factor for loss, factor in zip(losses, split(problem.upstream, CTX))]
+
+
+def test_masked_and_added_to_another_loss_with_a_backward_per_device(head):
+    problem = FIRST._replace(upstream=FIRST.upstream * (np.arange(10) % 3 > 0))
+    xs = leaves(problem)
+    with mx.autograd.record():
+        totals = [a.sum() + (x * x).sum() for a, x in zip(weighted(head, problem, xs), xs)]
+    for total in totals:
+        total.backward()
+    expected = dense(problem, **ARCFACE)
+    assert_close(joined([x.grad for x in xs]), expected.x + 2 * problem.x)
+    assert_close(applied_gradient(head), expected.weight)
+
+
+def test_backward_on_one_device_only(head):
+    backward(head, SECOND, CTX)
+    with mx.autograd.record():
+        weighted(head, FIRST, leaves(FIRST))[0].backward()
+    only = FIRST._replace(upstream=FIRST.upstream * (np.arange(10) < 4))
+    assert_close(applied_gradient(head), dense(only, **ARCFACE).weight)
+
+
+def test_reading_the_gradient_between_the_devices_backward_passes():
+    head = make_head(FIRST, CTX, **ARCFACE)
+    with mx.autograd.record():
+        losses = weighted(head, FIRST, leaves(FIRST))
+    for loss in losses:
+        loss.backward()
+        gradient = stored_gradient(head)
+    assert_close(gradient, dense(FIRST, **ARCFACE).weight)
+
+
+def test_write_keeps_only_the_last_backward_pass(head):
+    backward(head, FIRST, CTX)
+    backward(head, SECOND, CTX)
+    assert_close(applied_gradient(head), dense(SECOND, **ARCFACE).weight)
+
+
+def test_two_calls_in_one_graph(head):
+    with mx.autograd.record():
+        losses = weighted(head, FIRST, leaves(FIRST)) + weighted(head, SECOND, leaves(SECOND))
+    mx.autograd.backward(losses)
+    expected = dense(FIRST, **ARCFACE).weight + dense(SECOND, **ARCFACE).weight
+    assert_close(applied_gradient(head), expected)
+
+
+def test_accumulation_over_changing_batch_sizes(head):
+    head.collect_params().setattr("grad_req", "add")
+    backward(head, SECOND, CTX)
+    head.collect_params().zero_grad()
+    xs = leaves(FIRST, "add")
+    with mx.autograd.record():
+        losses = weighted(head, FIRST, xs)
+    mx.autograd.backward(losses, retain_graph=True)
+    mx.autograd.backward(losses)
+    backward(head, SECOND, CTX)
+    first, second = dense(FIRST, **ARCFACE), dense(SECOND, **ARCFACE)
+    assert_close(joined([x.grad for x in xs]), 2 * first.x)
+    assert_close(applied_gradient(head), 2 * first.weight + second.weight)
+
+
+def test_frozen_trunk(head):
+    with mx.autograd.record():
+        losses = weighted(head, FIRST, split(FIRST.x, CTX))
+    mx.autograd.backward(losses)
+    assert_close(applied_gradient(head), dense(FIRST, **ARCFACE).weight)
+
+
+def test_frozen_head(head):
+    head.collect_params().setattr("grad_req", "null")
+    assert_close(backward(head, FIRST, CTX)[1], dense(FIRST, **ARCFACE).x)
+    assert not applied_gradient(head).any()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_frozen_weight_beside_a_trained_bias(engine):
+    problem = make_problem(10, 31, 16, bias=True)
+    head = make_head(problem, CTX, bias=True, engine=engine)
+    head.collect_params(".*weight").setattr("grad_req", "null")
+    backward(head, problem, CTX)
+    assert not applied_gradient(head).any()
+    assert_close(problem.bias - head.get_bias(), dense(problem).bias)
+
+
+def test_an_evaluation_between_backward_and_step(head):
+    backward(head, FIRST, CTX)
+    losses = head(split(SECOND.x, CTX), split(SECOND.y, CTX))
+    assert_close(joined(losses), dense(SECOND, **ARCFACE).losses)
+    assert_close(applied_gradient(head), dense(FIRST, **ARCFACE).weight)
+
+
+def test_a_penalty_on_the_weights_themselves():
+    head = make_head(FIRST, CTX, **ARCFACE)
+    with mx.autograd.record():
+        penalties = [(p.data() ** 2).sum() for p in head.collect_params().values()]
+        losses = weighted(head, FIRST, leaves(FIRST))
+    mx.autograd.backward(losses + penalties)
+    assert_close(applied_gradient(head), dense(FIRST, **ARCFACE).weight + 2 * FIRST.weight)
+
+
+def test_a_step_without_backward_is_refused(head):
+    backward(head, FIRST, CTX)
+    trainer = ShardedTrainer(head, "sgd", {"learning_rate": 1.0, "wd": 0.1})
+    trainer.step(1)
+    before = head.get_weight()
+    with pytest.raises(UserWarning, match="ignore_stale_grad"):
+        trainer.step(1)
+    trainer.step(1, ignore_stale_grad=True)
+    np.testing.assert_array_equal(head.get_weight(), before)

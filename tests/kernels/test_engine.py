@@ -1,0 +1,137 @@
+"""The Triton engine. Its interpreter's bfloat16 products are wrong, so those need a GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from mpsoftmax.kernels import engine, exponentials
+from mpsoftmax.torch import ArcFace, ShardSGD
+from tests.reference import SETTINGS, assert_close, dense, error, make_problem
+from tests.torch.harness import DEVICE, ENGINES, backward, make_head, run
+
+ARCFACE = SETTINGS["arcface"]
+BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("name", ["arcface", "bias"])
+@pytest.mark.parametrize(
+    "shape",
+    [(4, 3, 3), (131, 70, 37), (17, 70, 600), pytest.param((2100, 70, 37), marks=pytest.mark.gpu)],
+    ids=str,
+)
+def test_float32_at_any_size(shape, name):
+    batch, classes, width = shape
+    problem = make_problem(batch, classes, width, **SETTINGS[name])
+    outcome = run(problem, late=name == "arcface", engine="triton", **SETTINGS[name])
+    assert_close(outcome, dense(problem, **SETTINGS[name]))
+
+
+@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
+@pytest.mark.parametrize("dtype", [BFLOAT16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["arcface", "bias-smoothed-ignored"])
+@pytest.mark.parametrize(
+    "shape", [(35, 700, 37), pytest.param((2200, 20_011, 512), marks=pytest.mark.gpu)], ids=str
+)
+def test_half_precision_is_within_twice_the_plain_error(shape, name, dtype, hopper, monkeypatch):
+    if hopper and DEVICE.type == "cuda" and not exponentials.has_hopper_features(DEVICE):
+        pytest.skip("needs a Hopper card")
+    monkeypatch.setattr(exponentials, "has_hopper_features", lambda _: hopper)
+    monkeypatch.setattr(engine, "WORKSPACE_BYTES", shape[0] * shape[1])
+    options = SETTINGS[name]
+    problem = make_problem(*shape, **options)
+    problem = problem._replace(x=problem.x / shape[2] ** 0.5)
+    exact = dense(problem, device=DEVICE, **options)
+    with torch.autocast(DEVICE.type, dtype):
+        plain = dense(problem, dtype=torch.float32, device=DEVICE, **options)
+        outcome = run(problem, late=True, engine="triton", **options)
+    for ours, theirs, expected in zip(outcome, plain, exact):
+        assert expected is None or error(ours, expected) < 2 * error(theirs, expected)
+
+
+@pytest.mark.parametrize("engine_name", ENGINES)
+def test_shifts_that_differ_between_tiles_and_blocks(engine_name, monkeypatch):
+    monkeypatch.setattr(engine, "WORKSPACE_BYTES", 2**16)
+    problem = make_problem(9, 600, 16, bias=True)
+    problem.bias[:] = np.linspace(-70, 100, 600)
+    problem.bias[450:] -= 200
+    outcomes = [run(problem, engine=engine_name, bias=True, memory_budget=b) for b in (None, 0)]
+    assert_close(outcomes[0], dense(problem))
+    np.testing.assert_equal(*map(tuple, outcomes))
+
+
+def write_by_another_optimizer(head, weight):
+    head.weight.grad = head.weight.detach() - weight
+    torch.optim.SGD([head.weight], lr=1.0, fused=True).step()
+    head.weight.grad = None
+
+
+WRITES = {
+    "load_state_dict": lambda head, w: head.load_state_dict({**head.state_dict(), "weight": w}),
+    "set_weight": lambda head, w: head.set_weight(w),
+    "data.copy_": lambda head, w: head.weight.data.copy_(w),
+    "data=": lambda head, w: setattr(head.weight, "data", w),
+    "fused optimizer": write_by_another_optimizer,
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_the_half_precision_copy_is_reused_but_never_stale(write, monkeypatch):
+    problem, copies = make_problem(9, 40, 16), []
+    monkeypatch.setattr("mpsoftmax.torch.replay.LAUNCH_BOUND", 0)
+    make_rows = engine.rows.operand_rows
+    monkeypatch.setattr(engine.rows, "operand_rows", lambda *a: copies.append(1) or make_rows(*a))
+    options = {"engine": "triton", "compute_dtype": "float16", **ARCFACE}
+    head = make_head(problem, **options)
+    optimizer = ShardSGD(head, lr=0.01)
+    for _ in range(3):
+        backward(head, problem)
+        optimizer.step()
+    losses = backward(head, problem)[0]
+    assert len(copies) == 1
+    fresh = make_head(problem._replace(weight=head.get_weight()), **options)
+    assert_close(losses, backward(fresh, problem)[0], 1e-6)
+
+    optimizer.step()
+    WRITES[write](head, torch.randn_like(head.weight))
+    fresh.set_weight(head.get_weight())
+    assert torch.equal(backward(head, problem)[0], backward(fresh, problem)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine_name", ENGINES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_labels_repeated_thousands_of_times_give_the_same_bits(dtype, engine_name):
+    problem = make_problem(8192, 5000, 512)
+    problem = problem._replace(y=np.random.default_rng(0).choice([3, 700, 4999], 8192))
+    head = make_head(problem, margin=ArcFace(), engine=engine_name, compute_dtype=dtype)
+    x, y = (
+        torch.tensor(problem.x, device=DEVICE, requires_grad=True),
+        torch.tensor(problem.y).cuda(),
+    )
+    first = torch.autograd.grad(head(x, y), [x, head.weight])
+    assert all(gradient.isfinite().all() and gradient.any() for gradient in first)
+    for _ in range(200):
+        assert all(map(torch.equal, first, torch.autograd.grad(head(x, y), [x, head.weight])))
+
+
+@pytest.mark.parametrize("engine_name", ENGINES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("classes", [10_000, 100_000, 1_000_000])
+def test_half_precision_inputs_are_summed_in_float32(classes, dtype, engine_name):
+    if (
+        engine_name == "triton"
+        and DEVICE.type == "cpu"
+        and (dtype, classes) != (torch.float16, 10_000)
+    ):
+        pytest.skip("needs a CUDA device")
+    problem = make_problem(4, classes, 16)
+    x, weight = (torch.tensor(a).to(dtype) for a in (problem.x / 8, problem.weight))
+    problem = problem._replace(x=x.float().numpy(), weight=weight.float().numpy())
+    head, x = make_head(problem, engine=engine_name), x.to(DEVICE).requires_grad_()
+    losses = head(x, torch.tensor(problem.y, device=DEVICE), "none")
+    losses.backward(torch.tensor(problem.upstream, device=DEVICE))
+    expected = dense(problem, device=DEVICE)
+    assert_close(losses, expected.losses, 1e-5)
+    assert_close(x.grad, expected.x, torch.finfo(dtype).eps)
+    others = np.setdiff1d(np.arange(classes), problem.y)
+    assert_close(head.weight.grad[others], expected.weight[others], torch.finfo(dtype).eps)

@@ -1,0 +1,156 @@
+"""What each rank of `test_ranks.py` checks. Run as: ranks_worker RANK SIZE BACKEND ENGINE DIR."""
+
+import datetime
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from mpsoftmax.core.partition import consecutive
+from mpsoftmax.torch import (
+    ShardedEmbedding,
+    ShardedSoftmaxHead,
+    ShardSGD,
+    batch,
+    clip_grad_norm_,
+    collectives,
+)
+from mpsoftmax.torch import head as head_module
+from tests.reference import SETTINGS, TOLERANCE, assert_close, dense_losses, make_problem
+from tests.torch.harness import DEVICE, make_head, on_device
+
+ARCFACE = SETTINGS["arcface"]
+
+
+def my_rows(sizes):
+    rows = consecutive(sizes)[dist.get_rank()]
+    return slice(rows.start, rows.stop)
+
+
+def trunk_and_head_equal_the_dense_model(engine, sizes, reduction, name, late):
+    options, mine = dict(SETTINGS[name]), my_rows(sizes)
+    problem = make_problem(sum(sizes), 29, 16, **options)
+    head = make_head(problem, engine=engine, **options)
+    options.pop("bias", None)
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(16, 16).to(DEVICE)
+    trunk = DistributedDataParallel(linear)
+    ours = [*linear.parameters(), *head.parameters()]
+    exact = [p.detach().double().cpu().requires_grad_() for p in linear.parameters()]
+    exact += [torch.tensor(a).double().requires_grad_() for a in problem[2:4] if a is not None]
+    optimizer = ShardSGD(head, lr=1.0) if late else torch.optim.SGD(head.parameters(), lr=1.0)
+
+    loss = head(trunk(on_device(problem.x[mine])), on_device(problem.y[mine]), reduction)
+    x = torch.nn.functional.linear(torch.tensor(problem.x).double(), *exact[:2])
+    losses = dense_losses(x, torch.tensor(problem.y), *exact[2:], **options)
+    if reduction == "none":
+        loss.backward(on_device(problem.upstream[mine]))
+        (losses @ torch.tensor(problem.upstream).double() / len(sizes)).backward()
+        expected = losses[mine]
+    else:
+        # Ranks may weigh the same loss differently.
+        (loss * (1 + dist.get_rank())).backward()
+        counted = (problem.y != options.get("ignore_index")).sum()
+        expected = losses.sum() / (counted if reduction == "mean" else 1)
+        (expected * (len(sizes) + 1) / 2).backward()
+    assert loss.shape == expected.shape
+    # A rank's few rows may all have losses too small for the reference's own subtraction.
+    assert (loss.cpu() - expected).norm() < TOLERANCE * max(expected.norm(), losses.mean())
+
+    assert_close(clip_grad_norm_([trunk, head], 0.5), torch.nn.utils.clip_grad_norm_(exact, 0.5))
+    optimizer.step()
+    assert_close(ours[0].grad, exact[0].grad)
+    assert_close(problem.weight - head.get_weight(), exact[2].grad)
+    if problem.bias is not None:
+        assert_close(problem.bias - head.get_bias(), exact[3].grad)
+
+
+def sampling_and_prediction(engine, sizes):
+    problem, mine = make_problem(sum(sizes), 200, 16), my_rows(sizes)
+    head = make_head(problem, engine=engine, sample_rate=0.3, **ARCFACE)
+    classes, _ = head.predict(on_device(problem.x[mine]), k=30)
+    cosines = problem.x.astype(float) @ problem.weight.T / np.linalg.norm(problem.weight, axis=1)
+    assert classes.tolist() == np.argsort(-cosines)[mine, :30].tolist()
+    optimizer = ShardSGD(head, lr=0.1, weight_decay=0.1)
+    loss = head(on_device(problem.x[mine]), on_device(problem.y[mine]))
+    loss.backward()
+    optimizer.step()
+    rows = np.flatnonzero((head.get_weight() != problem.weight).any(1))
+    assert 50 < len(rows) < 80
+    x, y, weight = (torch.tensor(a) for a in problem[:3])
+    assert_close(loss, dense_losses(x.double(), y, weight.double(), rows=rows, **ARCFACE).mean())
+
+
+def tied_embedding(engine, sizes):
+    problem, mine = make_problem(sum(sizes), 29, 16), my_rows(sizes)
+    head, tokens = make_head(problem, engine=engine), np.roll(problem.y, 1)
+    optimizer = ShardSGD(head, lr=1.0)
+    head(ShardedEmbedding(head)(on_device(tokens[mine])), on_device(problem.y[mine])).backward()
+    optimizer.step()
+    weight = torch.tensor(problem.weight).double().requires_grad_()
+    dense_losses(weight[tokens], torch.tensor(problem.y), weight).mean().backward()
+    assert_close(problem.weight - head.get_weight(), weight.grad)
+
+
+def bad_input_on_one_rank_raises_on_all(engine):
+    problem, last = make_problem(4, 29, 16), dist.get_rank() == dist.get_world_size() - 1
+    head = make_head(problem, engine=engine, **ARCFACE)
+    x, y = on_device(problem.x), on_device(problem.y)
+    with pytest.raises(ValueError, match=r"not \(4, 15\)"):
+        head(x[:, :15] if last else x, y)
+    with pytest.raises(ValueError, match="label 57"):
+        head(x, y + 29 * last)
+    optimizer = ShardSGD(head, lr=0.1, weight_decay=0.1)
+    head(x, y + 29 * last).backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match="label 57"):
+        head(x, y)
+    scaler = torch.amp.GradScaler(DEVICE.type)
+    scaler.scale(head(x, y, "none").sum() * (float("inf") if last else 1)).backward()
+    scaler.step(optimizer)
+    np.testing.assert_array_equal(head.get_weight(), problem.weight)
+    if dist.get_world_size() > 1:
+        with pytest.raises(ValueError, match="call the head differently"):
+            head(x, y, "sum" if last else "none")
+        even = ShardedSoftmaxHead(24, 16).to(DEVICE)
+        with pytest.raises(ValueError, match="outside DistributedDataParallel"):
+            DistributedDataParallel(even)(x, y % 24)
+
+
+def weights_move_between_rank_counts(folder):
+    """The test saved `given` from one process, and reads `saved`."""
+    head = ShardedSoftmaxHead(29, 16, seed=3).to(DEVICE)
+    np.testing.assert_array_equal(head.get_weight(), np.load(folder / "seed3.npy"))
+    head.load(folder / "given")
+    head.save(folder / "saved")
+
+
+def main(rank, size, backend, engine, folder):
+    rank, size, folder = int(rank), int(size), Path(folder)
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        backend, f"file://{folder}/store", datetime.timedelta(seconds=200), size, rank
+    )
+    # One rank goes through the collectives too, and the CPU checks labels late, as a GPU does.
+    head_module.ranks_of = lambda group: collectives.Ranks(dist.group.WORLD)
+    batch.reading_waits = lambda tensor: True
+    equal, unequal = [4] * size, [5, 0, 2, 1, 0, 3, 1, 2][:size]
+    for number, reduction in enumerate(["mean", "sum", "none"]):
+        for sizes in (equal, unequal):
+            for late, name in enumerate(["bias-smoothed-ignored", "adaface"]):
+                trunk_and_head_equal_the_dense_model(
+                    engine, sizes, reduction, name, (late + number) % 2
+                )
+    sampling_and_prediction(engine, unequal)
+    tied_embedding(engine, unequal)
+    bad_input_on_one_rank_raises_on_all(engine)
+    weights_move_between_rank_counts(folder)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

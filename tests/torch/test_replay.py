@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from mpsoftmax.torch import ShardAdamW, ShardSGD, clip_grad_norm_, replay
+from tests.reference import SETTINGS, make_problem
+from tests.torch.harness import ENGINES, make_head, on_device
+
+pytestmark = pytest.mark.gpu
+
+
+def train(name, kind, **options):
+    """Every loss and gradient of a run with all that may happen between replays."""
+    problem = make_problem(13, 300, 16, **SETTINGS[name])
+    head = make_head(problem, seed=0, compute_dtype="bfloat16", **SETTINGS[name], **options)
+    optimizer = ShardSGD(head, 0.1, 0.9, 0.01) if kind is ShardSGD else ShardAdamW(head)
+    results = []
+    for step in range(22):
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
+        for number in range(2 if step == 8 else 1):
+            batch = make_problem(13 if step < 15 else 7, 300, 16, seed=step + 99 * number)
+            x = on_device(batch.x, requires_grad=True)
+            loss = head(x, on_device(batch.y + (300 if step == 12 else 0)))
+            (loss * (step + 1)).backward()
+            results += [loss.detach().nan_to_num(), x.grad]
+        if step == 9:
+            results.append(clip_grad_norm_(head, 0.1))
+        optimizer.step()
+        if step == 10:
+            head.weight.data.mul_(-1)
+        if step == 12:
+            with pytest.raises(ValueError, match="label 599"):
+                head(x, on_device(batch.y))
+    return [*results, *head.state_dict().values()]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("name", "kind", "sample_rate"),
+    [
+        ("arcface", ShardSGD, 1.0),
+        ("adaface", ShardAdamW, 0.2),
+        ("bias-smoothed-ignored", ShardSGD, 0.02),
+    ],
+)
+def test_graphs_give_the_same_bits(name, kind, sample_rate, engine, monkeypatch):
+    replays, stock = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or stock(g))
+    replayed = train(name, kind, sample_rate=sample_rate, engine=engine)
+    assert len(set(replays)) == 4
+    monkeypatch.setattr(replay, "LAUNCH_BOUND", 0)
+    for ours, expected in zip(replayed, train(name, kind, sample_rate=sample_rate, engine=engine)):
+        assert torch.equal(ours, expected)
