@@ -13,8 +13,8 @@ def with_gradient(losses: Any, x: Any, gradient: Any) -> Any:
 
     `autograd.Function` would lose `grad_req="add"`, and fails on a frozen trunk.
     """
-    ones = mx.nd.ones((x.shape[1], 1), x.context)
-    linear = mx.nd.reshape(mx.nd.linalg.gemm2(x * gradient, ones), (-1,))
+    products = mx.nd.batch_dot(mx.nd.expand_dims(x, 1), gradient.reshape((*gradient.shape, 1)))
+    linear = mx.nd.reshape(products, (-1,))
     return losses + (linear - mx.nd.stop_gradient(linear))
 
 

@@ -134,12 +134,11 @@ class ShardStore:
     def to_engine(self, parts: Sequence[Any], row_shape: tuple[int, ...]) -> Array:
         """The devices' rows as one array on the first shard's device; without any, a zero row."""
         parts = parts or [mx.nd.zeros((1, *row_shape), self.contexts[0])]
-        whole = mx.nd.concat(*(part.as_in_context(self.contexts[0]) for part in parts), dim=0)
         if self.options.engine != "triton":
-            return whole
+            return mx.nd.concat(*(part.as_in_context(self.contexts[0]) for part in parts), dim=0)
         from mpsoftmax.gluon.triton_piece import to_engine
 
-        return to_engine(whole, self.pieces[0].shard.device)  # type: ignore[attr-defined]
+        return to_engine(parts, self.pieces[0].shard.device)  # type: ignore[attr-defined]
 
     def scatter(self, array: Array, parts: Sequence[tuple[int, mx.Context]]) -> list[Any]:
         """The reverse of `to_engine`, for parts of these sizes and contexts."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from mpsoftmax.core.options import Options
@@ -25,15 +27,25 @@ def engine_device(shard: int) -> torch.device:
     return torch.device("cuda", shard % torch.cuda.device_count())
 
 
-def to_engine(array: Any, device: torch.device) -> torch.Tensor:
-    return torch.from_dlpack(array.as_in_context(mx.cpu()).to_dlpack_for_read()).to(
-        device, copy=True
-    )
+def to_engine(parts: Sequence[Any], device: torch.device) -> torch.Tensor:
+    """The arrays joined, without waiting for the GPU or for MXNet's other operators."""
+    views = [
+        torch.from_dlpack(part.as_in_context(_host(part.context)).to_dlpack_for_read())
+        for part in parts
+    ]
+    shape = (sum(map(len, views)), *views[0].shape[1:])
+    staged = torch.empty(shape, dtype=views[0].dtype, pin_memory=device.type == "cuda")
+    np.concatenate([view.numpy() for view in views], out=staged.numpy())
+    return staged.to(device, non_blocking=True)
+
+
+def _host(ctx: mx.Context) -> mx.Context:
+    return ctx if ctx.device_type == "cpu" else mx.cpu()
 
 
 def from_engine(tensor: torch.Tensor, ctx: mx.Context) -> Any:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    array = mx.nd.empty(tuple(tensor.shape), ctx if ctx.device_type == "cpu" else mx.cpu(), dtype)
+    array = mx.nd.empty(tuple(tensor.shape), _host(ctx), dtype)
     torch.from_dlpack(array.to_dlpack_for_write()).copy_(tensor)
     return array.as_in_context(ctx)
 
@@ -58,7 +70,7 @@ class TritonPiece(Piece):
         return from_engine(norm.square()[None], self.ctx)
 
     def scale_gradient(self, factor: Any) -> None:
-        on_device = to_engine(factor, self.shard.device)
+        on_device = to_engine([factor], self.shard.device)
         for backward in self.backwards:
             backward.upstream = backward.upstream * on_device
 

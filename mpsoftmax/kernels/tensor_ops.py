@@ -45,7 +45,7 @@ class TensorOps:
         return max(256, elements >> (max(batch, width) - 1).bit_length())
 
     def index(self, host: np.ndarray) -> Tensor:
-        return torch.tensor(host, device=self.device)
+        return torch.from_numpy(host).to(self.device, non_blocking=True)
 
     def index_range(self, size: int) -> Tensor:
         return torch.arange(size, device=self.device)
