@@ -44,6 +44,7 @@ class Plan:
     higher_is_better: bool
     # JSON values that a resumed run must share with its checkpoint: sizes of the data and model.
     fixed: dict[str, Any]
+    evaluates_untrained: bool = True
 
     def best_step(self, scores: Scores) -> int | None:
         """The last of the best evaluations after step 0."""

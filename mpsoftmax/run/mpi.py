@@ -47,3 +47,4 @@ def aborting_on_error() -> Iterator[None]:
         print(f"\n{error_line(error)} (rank {comm.rank})", file=sys.stderr, flush=True)
         time.sleep(0.5)  # mpiexec drops output that is still on its way.
         comm.Abort(1)
+        os._exit(1)  # MPICH may return before the launcher has ended this process.

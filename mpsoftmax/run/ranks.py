@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import tempfile
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
+from tqdm import tqdm
 
 from mpsoftmax.run.devices import Devices, under_torchrun
 from mpsoftmax.run.errors import USER_ERRORS, lost
@@ -69,6 +71,7 @@ def _spawn(job: Job, devices: Devices) -> Any:
 def _run_rank(rank: int, job: Job, devices: Devices, store: str, outcomes: Any) -> None:
     devices = replace(devices, rank=rank, local_rank=rank, world_size=devices.count)
     torch.set_num_threads(devices.cores)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leak.
     try:
         result = _in_group(job, devices, store)
     except USER_ERRORS as error:

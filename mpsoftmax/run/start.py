@@ -46,7 +46,7 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
     )
     progress = Progress()
     resuming = devices.from_first(request.resume and bool(stored(Path(config.output))))
-    if not resuming and (scores := devices.from_first(job.evaluate())):
+    if plan.evaluates_untrained and not resuming and (scores := devices.from_first(job.evaluate())):
         progress.scores[0] = scores
 
     def claim() -> Path:

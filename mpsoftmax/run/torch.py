@@ -1,5 +1,6 @@
 """The training step in PyTorch: a process for each device, with a trunk and a shard."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -17,6 +18,10 @@ from mpsoftmax.run.job import Outcome
 from mpsoftmax.run.state import TrunkState, step_seed
 from mpsoftmax.torch import ShardSGD, StepGuard, clip_grad_norm_, load_optimizer, save_optimizer
 from mpsoftmax.torch.states import to_host
+
+# Each rank keeps its own running statistics. PyTorch 2.13 renamed the switch.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_OWN_BUFFERS: Any = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
 
 
 def _precision(asked: str, on_gpu: bool) -> str:
@@ -47,9 +52,7 @@ class TorchLearner:
         forward = trunk
         self._no_sync: Any = nullcontext
         if self._devices.world_size > 1:
-            forward = DistributedDataParallel(
-                trunk, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            forward = DistributedDataParallel(trunk, gradient_as_bucket_view=True, **_OWN_BUFFERS)
             self._no_sync = forward.no_sync
         self.forward = torch.compile(forward, dynamic=False) if config.compile else forward
 
@@ -82,7 +85,9 @@ class TorchLearner:
         if self._rehearses:
             self._rehearse(batches)
         if self._dropout:
-            torch.manual_seed(step_seed(self._config.seed, self._steps, self._devices.rank))
+            on_gpu = self._devices.on_gpu
+            reseed = torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed
+            reseed(step_seed(self._config.seed, self._steps, self._devices.rank))
         self._steps += 1
         for optimizer in self._optimizers.values():
             optimizer.param_groups[0]["lr"] = lr

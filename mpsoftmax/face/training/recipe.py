@@ -1,5 +1,6 @@
 """The face job, as the training loop sees it."""
 
+import shutil
 import zlib
 from collections.abc import Generator
 from dataclasses import replace
@@ -86,6 +87,7 @@ class FaceJob:
         if self._leads:
             save_model(model, directory)
         if self._leads and directory.name == folder.LAST:
+            shutil.rmtree(directory / HEAD, ignore_errors=True)  # From before the run was extended.
             with replacing(directory / LABEL_MAP) as partial:
                 self._dataset.save_label_map(partial)
 

@@ -49,9 +49,9 @@ def assert_same_run(run, expected):
         np.testing.assert_equal(ours.weights, load_model(model).weights)
 
 
-def signalling(number, step):
-    """A `FaceJob.learning_rate` that signals its own process during that step."""
-    plain = FaceJob.learning_rate
+def signalling(number, step, job=FaceJob):
+    """A job's `learning_rate` that signals its own process during that step."""
+    plain = job.learning_rate
 
     def learning_rate(self, before, scores):
         if before + 1 == step:

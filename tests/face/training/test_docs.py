@@ -11,10 +11,11 @@ DOCS = Path(__file__).parents[3] / "docs"
 SHORT = "--cpu --trunk small --image-size 16 --batch-size 16 --epochs none --steps 2"
 
 
-@pytest.mark.parametrize("page", ["faces.md", "training.md"])
+@pytest.mark.parametrize("page", ["faces.md", "training.md", "long-runs.md"])
 def test_the_commands_run_at_a_small_size(page, faces, monkeypatch):
     monkeypatch.chdir(faces.parent)
-    commands = re.findall(r"^mpsoftmax (.*)$", (DOCS / page).read_text("utf-8"), re.MULTILINE)
+    commands = re.findall(r"^mpsoftmax ([^#\n]*)", (DOCS / page).read_text("utf-8"), re.MULTILINE)
+    commands = [command for command in commands if not command.startswith("convert")]
     assert commands
     for command in commands:
         shortened = f"{command} {SHORT}" if command.startswith("train") else command
@@ -26,3 +27,10 @@ def test_every_key_is_documented():
     first_column = " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE))
     keys = {field.name for field in dataclasses.fields(FaceConfig)}
     assert set(re.findall(r"`(\w+)`", first_column)) == keys
+
+
+def test_the_python_of_long_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / "long-runs.md").read_text("utf-8"), re.S)
+    exec(code, {})
+    assert (tmp_path / "saved" / "head_optimizer" / "optimizer.json").is_file()

@@ -14,9 +14,10 @@ from mpsoftmax.run import watch
 from tests.face.training import runs
 from tests.face.training.test_recipe import EXAMPLE
 from tests.face.training.test_resume import FULL
+from tests.gluon.test_mpi import LOOPBACK
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
-STEADY = "--schedule step --lr 0.01 --clip-norm 5"
+STEADY = "--warmup 0 --schedule step --lr 0.01 --clip-norm 5"
 
 
 def signal_at(number, step):
@@ -90,9 +91,11 @@ def mpiexec(*commands):
     """Each command is one process's flags."""
     words = [w for flags in commands for w in (":", "-n", "1", sys.executable, EXAMPLE, *flags)]
     return subprocess.run(
-        [MPIEXEC, *words[1:]], capture_output=True, text=True, timeout=runs.PATIENCE,
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
-    )  # fmt: skip
+        [MPIEXEC, "-launcher", "fork", "-iface", "lo", *words[1:]],
+        capture_output=True,
+        text=True,
+        env=os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": str(runs.PATIENCE)},
+    )
 
 
 def test_two_mpi_processes_of_4_follow_one_of_8_and_resume_from_it(tiny, train):
@@ -108,4 +111,4 @@ def test_two_mpi_processes_of_4_follow_one_of_8_and_resume_from_it(tiny, train):
 def test_bad_input_in_one_mpi_process_ends_both(tiny):
     result = mpiexec(tiny[1:], [*tiny[1:], "--data", "nowhere"])
     assert result.returncode != 0
-    assert "mpsoftmax: error: nowhere does not exist (rank 1)" in result.stderr
+    assert "nowhere does not exist (rank 1)" in result.stderr

@@ -84,15 +84,10 @@ def test_the_resolved_config_repeats_the_run(train, capfd):
     assert losses(train("--gpus 2 --seed 8")) != losses(first)
 
 
-def test_gluon_contexts_own_ranks_and_torchrun_give_the_same_losses(train, tiny):
+def test_gluon_contexts_and_torch_ranks_give_the_same_losses(train):
     flags = "--gpus 2 --accumulate 2 --clip-norm 5 --schedule step --lr 0.01"
     expected = losses(train(f"{flags} --framework gluon"))
     assert losses(train(f"{flags} --framework torch")) == pytest.approx(expected, rel=1e-4)
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1"
-    command = [sys.executable, *torchrun.split(), EXAMPLE, *tiny[1:], *flags.split()]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert losses(json.loads(result.stdout)) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(

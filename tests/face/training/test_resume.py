@@ -129,7 +129,8 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(train, refusal, faces)
 def test_kill_9_at_random_moments_loses_nothing(tiny, framework):
     """Most of such a run's time goes into saving. MPSOFTMAX_KILLS sets their number."""
     flags = [*tiny, "--framework", framework, "--checkpoint-every", "1", "--keep-checkpoints", "1"]
-    flags += ["--verify-every", "3", "--pairs", "pairs.txt", "--schedule", "step", "--resume"]
+    flags += ["--verify-every", "3", "--pairs", "pairs.txt", "--resume"]
+    flags += ["--schedule", "step", "--warmup", "0"]  # A rate that ignores the length of the run.
     moments, reached = random.Random(0), 0
     for _ in range(KILLS):
         job = runs.Process([*flags, "--output", "run", "--steps", "100000"])

@@ -44,7 +44,7 @@ def test_a_bad_step_is_named_and_changes_nothing(tiny, spoiled, capfd, devices):
     causes = {row["step"]: row["skipped"] for row in runs.metric_lines("run") if "skipped" in row}
     assert list(causes) == [1, 4, 5] and len(runs.losses("run")) == 2
     assert f"Step 4 skipped: not finite in {causes[4]}" in printed.err
-    assert ("cpu(1)" if "gluon" in devices else "the statistics of Trunk.") in causes[4]
+    assert ("the gradient of" if "gluon" in devices else "the statistics of Trunk.") in causes[4]
 
 
 @pytest.mark.parametrize("devices", DEVICES)
