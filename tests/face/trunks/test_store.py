@@ -28,7 +28,7 @@ def test_a_run_folder_gives_its_best_model_or_else_its_last(tmp_path):
 
 
 def test_format_version_1_keeps_loading_and_keeps_its_meaning():
-    model = load_model(Path(__file__).parent / "format_1")
+    model = load_model(Path(__file__).parents[2] / "fixtures" / "v1" / "face_model")
     pixels = np.arange(3 * 8 * 8, dtype=np.uint8).reshape(1, 3, 8, 8)
     expected = np.array([[0.1095711, 0.3570912, -0.115128]])
     assert relative_error(Trunk(model).embed(pixels), expected) < 1e-5
