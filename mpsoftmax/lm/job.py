@@ -6,8 +6,6 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mpsoftmax.lm import model
 from mpsoftmax.lm.config import LMConfig
 from mpsoftmax.lm.corpus import read_corpus
@@ -17,8 +15,7 @@ from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.job import Plan, Scores
 
 _SCORE = "perplexity/valid"
-# A diverged model's perplexity must still be a JSON number.
-_LARGEST_LOSS = 700
+_LARGEST_LOSS = 700  # A little more, and the perplexity overflows.
 
 
 class LMJob:
@@ -112,7 +109,13 @@ class LMJob:
     def _perplexity(self, name: str) -> float:
         split = self._splits[name]
         total = sum(self._devices.team.allgather(self.learner.summed_loss(split)))
-        return math.exp(np.fmin(total / split.tokens, _LARGEST_LOSS))
+        loss = total / split.tokens
+        if not loss < _LARGEST_LOSS:
+            raise FloatingPointError(
+                f"the model has diverged: its loss on the {name} split is {loss:.3g}; "
+                "train with a lower lr or clip_norm"
+            )
+        return math.exp(loss)
 
 
 def _perplexities(scores: Scores) -> list[float]:

@@ -112,6 +112,11 @@ def test_bad_input_is_refused_before_anything_is_written(refusal, tiny, flags, m
     assert not Path("runs").exists()
 
 
+def test_a_diverged_model_gets_no_score(refusal, tiny):
+    assert "has diverged" in refusal(f"{tiny} --framework torch --steps 1 --lr 1e30 --output run")
+    assert not Path("run/best").exists()
+
+
 def test_other_text_and_a_damaged_model_are_refused(command, refusal, tiny, text):
     command(f"{tiny} --framework torch --steps 1 --output run")
     train = text / "train.txt"
