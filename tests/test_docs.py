@@ -1,0 +1,82 @@
+import doctest
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import mpsoftmax
+import mpsoftmax.torch
+from mpsoftmax.gluon.compat import mx
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "mpsoftmax").rglob("*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
+
+
+def python_of(page):
+    blocks = FENCED.findall((DOCS / page).read_text("utf-8"))
+    code = "\n".join(code for language, code in blocks if language == "python")
+    assert code
+    return code
+
+
+def prose_of(path):
+    return FENCED.sub("", path.read_text("utf-8"))
+
+
+def anchors_of(path):
+    headings = re.findall(r"^#+ (.*)$", prose_of(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", ["library.md", "checkpoints.md", "insightface.md", "optimizers.md"]
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # What torchrun gives a single rank. Port 0 is any free one.
+    launch = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": 0}
+    for name, value in {**launch, "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, str(value))
+    mx.random.seed(0)
+    torch.manual_seed(0)
+    exec(compile(python_of(page), page, "exec"), {})
+
+
+def test_the_mpi_example_runs():
+    # In a process of its own, since MPI cannot be shut down and started again.
+    subprocess.run([sys.executable, "-c", python_of("machines.md")], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
+def test_the_docstrings_examples(module):
+    result = doctest.testmod(importlib.import_module(module))
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("package", [mpsoftmax, mpsoftmax.torch], ids=lambda p: p.__name__)
+def test_the_reference_has_every_name_and_argument(package):
+    words = set(re.findall(r"\w+", (DOCS / "reference.md").read_text("utf-8")))
+    for name in package.__all__:
+        assert {name, *inspect.signature(getattr(package, name)).parameters} <= words
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name
+)
+def test_the_links_resolve(page):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(page)):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
