@@ -1,9 +1,13 @@
 """Which exceptions are the user's to fix, and so are shown as one line with no traceback."""
 
+import sys
+
 USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
 
+# The `face` and `text` extras both bring these.
+_MODULES_OF_JOBS = "charset_normalizer matplotlib tensorboard yaml"
 _MODULES_OF_EXTRA = {
-    "face": "PIL charset_normalizer matplotlib nimfa onnx onnxruntime tensorboard yaml",
+    "face": "PIL nimfa onnx onnxruntime",
     "lm": "gluonnlp",
     "mpi": "mpi4py",
     "text": "treebank",
@@ -13,7 +17,9 @@ _MODULES_OF_EXTRA = {
 
 def describe(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError):
-        for extra, modules in _MODULES_OF_EXTRA.items():
+        # The command imports only the job that was asked for.
+        of_job = "text" if "mpsoftmax.lm" in sys.modules else "face"
+        for extra, modules in [*_MODULES_OF_EXTRA.items(), (of_job, _MODULES_OF_JOBS)]:
             if (error.name or "").partition(".")[0] in modules.split():
                 return f"{error}; install mpsoftmax with the `{extra}` extra"
     if isinstance(error, OSError) and error.filename:
