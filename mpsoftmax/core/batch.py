@@ -40,8 +40,8 @@ class BatchMaths:
         ops, options, embeddings = self.ops, self.options, self.ops.widen(embeddings)
         if not options.unit_embeddings:
             return embeddings * options.scale, None
-        factors = ops.inverse_norms(embeddings) * options.scale
-        return ops.scale_rows(embeddings, factors), factors
+        unit, factors = ops.unit_rows(embeddings)
+        return unit * options.scale, factors * options.scale
 
     def targets(
         self, x: Array, labels: Index, sample: Sample | None, dtype: str
@@ -52,8 +52,9 @@ class BatchMaths:
         # Labels from elsewhere read any row that takes part, and multiply it by zero.
         readable = rows.clip(0) if sample is None else ops.xp.where(rows < 0, sample.rows[:1], rows)
         owned, vectors = ops.floats(rows >= 0), ops.take(shard.weight, readable)
-        factors = ops.inverse_norms(vectors) * owned if self.options.unit_weights else owned
-        logit = ops.row_dot(ops.scale_rows(vectors, factors, vectors), x)
+        if self.options.unit_weights:
+            vectors, _ = ops.unit_rows(vectors)
+        logit = ops.row_dot(ops.scale_rows(vectors, owned, vectors), x)
         if shard.bias is not None:
             logit = logit + ops.take(shard.bias, readable) * owned
         return Targets(rows, owned, logit, vectors), shard.narrow(x, dtype)

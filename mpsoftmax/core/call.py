@@ -41,6 +41,8 @@ class Call:
     kept: dict[range, Exponentials] = field(default_factory=dict)
     # Each block's shift, so that computing it again gives the same bits.
     shifts: dict[range, Array] = field(default_factory=dict)
+    # Of each block's class rows, in the native engine.
+    inverse_norms: dict[range, Array] = field(default_factory=dict)
     # Each row's softmax terms over all shards, once they are known. See `batch.py`.
     log_total: Array = None
     target_slope: Array = None

@@ -91,10 +91,11 @@ class GradientWalk:
             self._add_uniform(block, out, self.uniform.weight)
         if self.shard.options.unit_weights:
             rows = self.shard.weight_rows(self.lead, block, self.space)
-            scratch = self.space.get("operand", block, out.shape[1])
-            inverse = ops.inverse_norms(rows, scratch)
-            radial = ops.row_dot(out, rows, scratch) * inverse * inverse
-            ops.add_scaled_rows(out, rows, -radial, scratch)
+            inverse, scratch = (
+                self.lead.inverse_norms[block],
+                self.space.get("operand", block, out.shape[1]),
+            )
+            ops.add_scaled_rows(out, rows, -ops.row_dot(out, rows, scratch) * inverse * inverse)
             ops.scale_rows(out, inverse, out)
 
     def _exponentials(self, call: Call, block: range) -> Exponentials:

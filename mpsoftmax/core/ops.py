@@ -86,12 +86,12 @@ class Ops(Elementwise, Protocol):
 
     def row_dot(self, a: Array, b: Array, scratch: Array = None) -> Array: ...
 
-    def inverse_norms(self, a: Array, scratch: Array = None) -> Array:
-        """`inverse_root` of each row's squared length."""
+    def unit_rows(self, a: Array, out: Array = None) -> tuple[Array, Array]:
+        """The rows normalised, and their factors: `inverse_root` of the squared lengths."""
 
     def scale_rows(self, a: Array, factors: Array, out: Array = None) -> Array: ...
 
-    def add_scaled_rows(self, out: Array, a: Array, factors: Array, scratch: Array = None) -> None:
+    def add_scaled_rows(self, out: Array, a: Array, factors: Array) -> None:
         """`out += a * factors[:, None]`."""
 
     def matmul(

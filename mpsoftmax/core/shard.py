@@ -126,7 +126,8 @@ class Shard:
         out = space.get("operand", block, width, call.dtype)
         if not self.options.unit_weights:
             return ops.copy(rows, out)
-        return ops.scale_rows(rows, ops.inverse_norms(rows, scratch=out), out)
+        out, call.inverse_norms[block] = ops.unit_rows(rows, out)
+        return out
 
     def offsets(self, call: Call, block: range) -> Array | None:
         """What to add to each class's logits: its bias, or -inf at a sample's spare places."""

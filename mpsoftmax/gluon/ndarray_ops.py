@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from mpsoftmax.gluon.compat import mx
 nd = mx.nd
 # Elements of one block's logits or rows, whichever is larger: a CPU wants them in its cache, and
 # a GPU wants few operators.
-CPU_BLOCK_ELEMENTS = 2**19
+CPU_BLOCK_ELEMENTS = 2**20
 GPU_BLOCK_ELEMENTS = 2**27
 
 
@@ -43,6 +44,11 @@ def is_gpu(ctx: mx.Context) -> bool:
     return bool(ctx.device_type == "gpu")
 
 
+def _allocate(shape: tuple[int, ...], ctx: mx.Context, dtype: str) -> Array:
+    """Unlike `nd.empty`, it takes its memory only when it is first used."""
+    return nd.NDArray(nd.ndarray._new_alloc_handle(shape, ctx, True, np.dtype(dtype).type))
+
+
 class NDArrayOps(ElementwiseOps):
     """`linalg`'s products and, on a CPU, sums written as products are chosen for speed: `dot` and
     `sum` borrow scratch space that the CPU contexts share, and so wait for each other."""
@@ -67,8 +73,12 @@ class NDArrayOps(ElementwiseOps):
         return max(256, elements >> (max(batch, width) - 1).bit_length())
 
     def _from_host(self, host: np.ndarray, dtype: str) -> Array:
-        # Filling a GPU array directly would wait for that copy.
-        staged = nd.array(host, ctx=mx.cpu() if self._gpu else self.ctx, dtype=dtype)
+        # `nd.array` would queue behind the operators in flight. No operator knows this array yet.
+        host = np.ascontiguousarray(host, dtype)
+        staged = _allocate(host.shape, mx.cpu() if self._gpu else self.ctx, dtype)
+        address = ctypes.c_void_p()
+        mx.base.check_call(mx.base._LIB.MXNDArrayGetData(staged.handle, ctypes.byref(address)))
+        ctypes.memmove(address, host.ctypes.data, host.nbytes)
         return self.fetch(staged)
 
     def index(self, host: np.ndarray) -> np.ndarray:
@@ -87,7 +97,7 @@ class NDArrayOps(ElementwiseOps):
         return a.as_in_context(self.ctx)
 
     def empty(self, shape: tuple[int, ...], dtype: str = "float32") -> Array:
-        return nd.NDArray(nd.ndarray._new_alloc_handle(shape, self.ctx, True, np.dtype(dtype).type))
+        return _allocate(shape, self.ctx, dtype)
 
     def full(self, shape: tuple[int, ...], value: float) -> Array:
         return nd.full(shape, value, self.ctx)
@@ -136,14 +146,26 @@ class NDArrayOps(ElementwiseOps):
             return nd.sum(products, axis=1)
         return nd.linalg.gemm2(products, self._ones_of(a.shape[1]).reshape((-1, 1))).reshape((-1,))
 
-    def inverse_norms(self, a: Array, scratch: Array = None) -> Array:
-        return self.inverse_root(self.row_dot(a, a, scratch))
+    def unit_rows(self, a: Array, out: Array = None) -> tuple[Array, Array]:
+        if self._gpu:
+            factors = self.inverse_root(self.row_dot(a, a, out))
+            return self.scale_rows(a, factors, out), factors
+        out, norms = self.empty(a.shape) if out is None else out, self.empty(a.shape[:1])
+        # One pass, whose second output is the norms. Its epsilon is added to every square, so it
+        # must be too small to matter.
+        nd.L2Normalization(a, eps=TINY_SQUARE * 1e-8, out=[out, norms])
+        return out, self.inverse_root(norms * norms)
 
     def scale_rows(self, a: Array, factors: Array, out: Array = None) -> Array:
         return nd.broadcast_mul(a, factors.reshape((-1, 1)), out=out)
 
-    def add_scaled_rows(self, out: Array, a: Array, factors: Array, scratch: Array = None) -> None:
-        out += self.scale_rows(a, factors, scratch)
+    def add_scaled_rows(self, out: Array, a: Array, factors: Array) -> None:
+        if self._gpu:
+            out += self.scale_rows(a, factors)
+            return
+        # A batch of one-row products makes one pass.
+        rows = out.reshape((len(a), 1, -1))
+        nd.linalg.gemm(factors.reshape((-1, 1, 1)), a.reshape(rows.shape), rows, out=rows)
 
     def matmul(
         self, a: Array, b: Array, out: Array = None, *, flip: str = "", add: bool = False,

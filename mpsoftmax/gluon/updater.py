@@ -55,6 +55,19 @@ def _check_optimizer(optimizer: Any, parameters: Sequence[ShardParameter]) -> No
             )
 
 
+def _update(optimizer: Any, index: int, weight: Any, gradient: Any, state: Any) -> None:
+    if type(optimizer) is not mx.optimizer.SGD or state is None:
+        optimizer.update(index, weight, gradient, state)
+        return
+    # The stock method's operator is made for many small arrays, and takes twice as long on one.
+    optimizer._update_count(index)
+    mx.nd.sgd_mom_update(
+        weight, gradient, state, out=weight, lr=optimizer._get_lr(index),
+        wd=optimizer._get_wd(index), momentum=optimizer.momentum,
+        rescale_grad=optimizer.rescale_grad, clip_gradient=optimizer.clip_gradient or -1,
+    )  # fmt: skip
+
+
 class ShardUpdater:
     def __init__(self, optimizer: Any, parameters: list[ShardParameter], first_index: int) -> None:
         _check_optimizer(optimizer, parameters)
@@ -114,7 +127,7 @@ class ShardUpdater:
             weight, state = (
                 whole if rows is None else _map_leaves(lambda a: ops.take(a, rows), whole)
             )
-            optimizer.update(self.indices[parameter], weight, gradients[parameter.role], state)
+            _update(optimizer, self.indices[parameter], weight, gradients[parameter.role], state)
             if rows is not None:
                 for array, part in zip(leaves(whole), leaves((weight, state)), strict=True):
                     ops.put(array, rows, part)

@@ -109,16 +109,15 @@ class TensorOps:
     def row_dot(self, a: Tensor, b: Tensor, scratch: Tensor | None = None) -> Tensor:
         return torch.mul(a, b, out=scratch).sum(1)
 
-    def inverse_norms(self, a: Tensor, scratch: Tensor | None = None) -> Tensor:
+    def unit_rows(self, a: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         norms = torch.linalg.vector_norm(a, dim=1)
-        return torch.threshold_(norms, TINY_SQUARE**0.5, math.inf).reciprocal_()
+        factors = torch.threshold_(norms, TINY_SQUARE**0.5, math.inf).reciprocal_()
+        return self.scale_rows(a, factors, out), factors
 
     def scale_rows(self, a: Tensor, factors: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.mul(a, factors[:, None], out=out)
 
-    def add_scaled_rows(
-        self, out: Tensor, a: Tensor, factors: Tensor, scratch: Tensor | None = None
-    ) -> None:
+    def add_scaled_rows(self, out: Tensor, a: Tensor, factors: Tensor) -> None:
         out.addcmul_(a, factors[:, None])
 
     def matmul(
