@@ -2,16 +2,18 @@
 
 import ctypes
 import functools
-from pathlib import Path
+import re
 
 from mpsoftmax.gluon.compat import mx
 
-GPU_OPERATORS = {
-    name
-    for line in Path(__file__).with_name("gpu_operators.txt").read_text().splitlines()
-    if not line.startswith("#")
-    for name in line.split()
-}
+# MXNet 1.9.1's operators that no .cu file of its source registers. Left out: its NumPy operators,
+# which the package does not use, and the control flow and copies that need no kernel.
+_CPU_ONLY = re.compile(
+    r"_contrib_(BatchNormWithReLU|RROIAlign|calibrate_entropy|dgl_.*|edge_id|getnnz|quantize_asym)"
+    r"|_contrib_quantized_(act|batch_norm|concat|elemwise_.*|embedding|rnn)"
+    r"|_cv.*|_imdecode|_image_(adjust_lighting|flip_.*|random_.*)|_sample_unique_zipfian"
+    r"|_sg_mkldnn_.*|khatri_rao"
+)
 _INVOKE = mx.nd.register._imperative_invoke
 
 
@@ -23,14 +25,7 @@ def _operator_name(handle):
 
 
 def check_has_gpu_version(name):
-    with open("/tmp/ops_used.txt", "a") as f:
-        if name not in GPU_OPERATORS:
-            GPU_OPERATORS.add(name)
-            print(name, file=f)
-    assert name in GPU_OPERATORS, (
-        f"{name} is not known to run on a GPU: if MXNet 1.9.1 has a GPU version, list it in "
-        "tests/gpu_operators.txt"
-    )
+    assert not _CPU_ONLY.fullmatch(name), f"{name} has no GPU version"
 
 
 def install(monkeypatch):
