@@ -82,7 +82,10 @@ def insightface(args: argparse.Namespace) -> Iterator[dict]:
     )
     with torch.device(DEVICE):
         trunk = get_model(PEER_TRUNKS[args.trunk], dropout=0.0, fp16=True, num_features=512)
-        head = PartialFC_V2(CombinedMarginLoss(64, 1.0, 0.5, 0.0), 512, args.classes)
+    # It draws its weights on the CPU whatever the default device, which takes long.
+    head = PartialFC_V2(CombinedMarginLoss(64, 1.0, 0.5, 0.0), 512, 1)
+    head.weight = torch.nn.Parameter(torch.randn(args.classes, 512, device=DEVICE).mul_(0.01))
+    head.num_local = args.classes
     weights = [*trunk.parameters(), *head.parameters()]
     optimizer = torch.optim.SGD(weights, lr=LR, momentum=0.9, weight_decay=5e-4)
     scaler = torch.amp.GradScaler(DEVICE, init_scale=128, growth_interval=100)  # No skipped steps.

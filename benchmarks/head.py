@@ -1,0 +1,135 @@
+"""A head's whole step on one GPU, beside its peers: forward, backward, and SGD with momentum.
+
+    python -m benchmarks.head --insightface DIR --output benchmarks/results/head.json
+
+DIR is a checkout of github.com/deepinsight/insightface. Each contender's first step is checked
+against float64 before it is timed.
+"""
+
+import argparse
+import itertools
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import timing
+from benchmarks.contenders import WIDTH, Compiled, Contender, InsightFace, Ours, OursAdamW, fill
+from benchmarks.exact import CHUNK, exact
+from benchmarks.plot import plot_steps
+
+MILLION = 2**20
+
+
+def cases(insightface: Path) -> dict[str, tuple[int, int, float, dict[str, Callable]]]:
+    """By name: batch, classes, sample rate, contenders."""
+    peer = partial(InsightFace, folder=insightface)
+    lean = {"mpsoftmax, memory_budget=0": partial(Ours, memory_budget=0)}
+    pair = {"mpsoftmax": Ours, "InsightFace fp16": peer}
+    others = {
+        "torch.compile": Compiled,
+        "mpsoftmax, native engine": partial(Ours, engine="native"),
+        "mpsoftmax, ShardAdamW": OursAdamW,
+    }
+    sampled = {name: partial(make, sample_rate=0.1) for name, make in pair.items()}
+    return {
+        "million": (1024, MILLION, 1.0, {**pair, **lean, **others}),
+        "large-batch": (4096, 2**18, 1.0, pair),
+        "sampled": (1024, MILLION, 0.1, sampled),
+        "small": (1024, 11_679, 1.0, pair),
+        "ten-million": (1024, 10 * MILLION, 1.0, lean),
+        "capacity": (1024, 16_000_000, 1.0, {"mpsoftmax": Ours}),
+    }
+
+
+def inputs(batch: int, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    torch.manual_seed(0)
+    labels = torch.randint(classes, (batch,), device="cuda")
+    labels[:8] = classes - 1 - torch.arange(8, device="cuda") // 2
+    return torch.randn(batch, WIDTH, device="cuda", requires_grad=True), labels
+
+
+def checked_first_step(
+    contender: Contender, x: torch.Tensor, labels: torch.Tensor, rate: float
+) -> dict:
+    """Errors of the loss, the embeddings' gradient and the last rows' update."""
+    weight = contender.weight.detach()
+    rows = torch.arange(len(weight), device="cuda")[-CHUNK:]
+    if rate == 1:
+        before, expected = weight[rows], exact(x, labels, weight)
+    started = time.perf_counter()
+    loss = contender.step(x, labels)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
+    if rate < 1:
+        sample, initial = contender.sampled_rows(), torch.empty_like(weight)
+        fill(initial)
+        assert len(sample) == int(rate * len(weight))
+        expected = exact(x, torch.searchsorted(sample, labels), initial[sample])
+        rows, before = sample[-CHUNK:], initial[sample[-CHUNK:]]
+    found = (loss, x.grad, contender.first_gradient(rows, before))
+    errors = [timing.relative_error(*pair) for pair in zip(found, expected)]
+    if not all(error < limit for error, limit in zip(errors, contender.limits)):
+        raise SystemExit(f"wrong result: errors {errors}, limits {contender.limits}")
+    return {"errors": errors, "first_step_s": round(seconds, 2)}
+
+
+def measure(make: Callable, batch: int, classes: int, rate: float) -> dict:
+    contender, (x, labels) = make(classes), inputs(batch, classes)
+    check = checked_first_step(contender, x, labels, rate)
+    timing.free_memory()
+    # Labels and embeddings vary, or the head would learn its batch by heart.
+    batches = itertools.cycle(
+        [(torch.randn_like(x), torch.randint_like(labels, classes)) for _ in range(8)]
+    )
+
+    def step() -> None:
+        x, labels = next(batches)
+        contender.step(x.detach().requires_grad_(), labels)
+
+    row = timing.time_steps(step)
+    state = [contender.weight, *contender.optimizer.state[contender.weight].values()]
+    row["workspace_gib"] = round(row["peak_gib"] - sum(a.nbytes for a in state) / 2**30, 3)
+    return {**row, **check}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--insightface", type=Path, default=Path("peers/insightface"))
+    parser.add_argument("--cases", nargs="+", choices=cases(Path()), default=list(cases(Path())))
+    parser.add_argument("--only", default="", help="contenders whose name has this text")
+    parser.add_argument("--output", type=Path, help="JSON file for the figures")
+    parser.add_argument("--plot", type=Path, help="image file for the first case")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", FutureWarning)
+
+    results = timing.Results(args.output, width=WIDTH)
+    for case in args.cases:
+        batch, classes, rate, contenders = cases(args.insightface)[case]
+        where = {"case": case, "batch": batch, "classes": classes, "sample_rate": rate}
+        if classes <= MILLION:
+            bare = timing.time_steps(timing.bare_products(batch, int(classes * rate), WIDTH))
+            results.add(**where, head="three bare products", **bare)
+        for name, make in contenders.items():
+            if args.only in name:
+                timing.free_memory()
+                results.add(**where, head=name, **measure(make, batch, classes, rate))
+        timing.free_memory()
+    if "million" in args.cases:
+        # Last, since the profiler slows every later launch.
+        step = partial(Ours(MILLION).step, *inputs(1024, MILLION))
+        timing.time_steps(step)
+        results.add(case="million", head="mpsoftmax, by kernel", profile=timing.print_profile(step))
+    if args.plot:
+        plot_steps(
+            results.head["card"], [r for r in results.rows if r["case"] == args.cases[0]], args.plot
+        )
+
+
+if __name__ == "__main__":
+    main()
