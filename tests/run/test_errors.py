@@ -4,7 +4,7 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("missing", ["yaml", "matplotlib"])
+@pytest.mark.parametrize("missing", ["tensorboard", "matplotlib"])
 @pytest.mark.parametrize(("command", "extra"), [("train", "face"), ("train-lm", "text")])
 def test_a_requirement_of_both_jobs_names_this_jobs_extra(command, extra, missing, tmp_path):
     argv = [command, "--cpu", "--framework", "gluon", "--output", str(tmp_path / "run")]
