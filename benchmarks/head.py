@@ -112,8 +112,9 @@ def main() -> None:
     for case in args.cases:
         batch, classes, rate, contenders = cases(args.insightface)[case]
         where = {"case": case, "batch": batch, "classes": classes, "sample_rate": rate}
-        if classes <= MILLION:
-            bare = timing.time_steps(timing.bare_products(batch, int(classes * rate), WIDTH))
+        # At odd sizes cuBLAS leaves its fast kernels, and the bare products are no floor.
+        if case in ("million", "large-batch"):
+            bare = timing.time_steps(timing.bare_products(batch, classes, WIDTH))
             results.add(**where, head="three bare products", **bare)
         for name, make in contenders.items():
             if args.only in name:

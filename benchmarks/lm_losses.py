@@ -63,9 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     settings.add_flags(parser, LMConfig)
     parser.set_defaults(framework="gluon", gpus=8, steps=100, lr=1, dropout=0)
-    config = settings.load(
-        LMConfig, settings.find_config("ptb_medium"), parser.parse_args()
-    )
+    config = settings.load(LMConfig, settings.find_config("ptb_medium"), parser.parse_args())
     sharded, dense = both_losses(LMJob(config, choose_devices(config, cpu_will_do=True)))
     worst = float(np.abs(np.divide(sharded, dense) - 1).max())
     print(json.dumps({"first": sharded[0], "last": sharded[-1], "worst_difference": worst}))
