@@ -50,4 +50,6 @@ def samples(monkeypatch):
         return sample
 
     monkeypatch.setattr(loss, "draw_sample", record)
+    # A CUDA graph would replay the sampler without calling it.
+    monkeypatch.setattr("mpsoftmax.torch.replay.LAUNCH_BOUND", 0)
     return drawn

@@ -124,7 +124,7 @@ def test_keeps_no_more_than_the_budget(budget, monkeypatch):
     assert_close(stored_gradient(head), dense(problem, **ARCFACE).weight)
     # Per device: what is kept, and one block of workspace in each pass.
     assert sizes.count((256, 16)) == 2 * (budget // (256 * 16 * 4) + 2)
-    assert max(rows for rows, _ in sizes) == 256
+    assert max(shape[0] for shape in sizes) == 256
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -10,7 +10,9 @@ from tests.torch.harness import ENGINES, backward, make_head, on_device
 def sampled_gradients(problem, weights, rows, options):
     leaves = [w.clone().requires_grad_() for w in weights]
     x, y = torch.tensor(problem.x).double(), torch.tensor(problem.y)
-    losses = dense_losses(x, y, *leaves, rows=rows, **{k: options[k] for k in options if k != "bias"})
+    losses = dense_losses(
+        x, y, *leaves, rows=rows, **{k: options[k] for k in options if k != "bias"}
+    )
     return losses, torch.autograd.grad(losses, leaves, torch.tensor(problem.upstream).double())
 
 
@@ -48,7 +50,10 @@ def test_sgd_equals_the_dense_model_on_the_sampled_rows(rate, name, engine, samp
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("kind", [ShardSGD, ShardAdamW])
 def test_other_rows_are_never_read(kind, engine, samples):
-    problem, options = make_problem(9, 60, 16), {"sample_rate": 0.3, "seed": 1, **SETTINGS["arcface"]}
+    problem, options = (
+        make_problem(9, 60, 16),
+        {"sample_rate": 0.3, "seed": 1, **SETTINGS["arcface"]},
+    )
     backward(make_head(problem, **options), problem)
     unread = np.setdiff1d(np.arange(60), samples[0])
     problem.weight[unread] = np.nan
