@@ -7,11 +7,12 @@ import re
 from mpsoftmax.gluon.compat import mx
 
 # MXNet 1.9.1's operators that no .cu file of its source registers. Left out: its NumPy operators,
-# which the package does not use, and the control flow and copies that need no kernel.
+# which the package does not use, the control flow and copies that need no kernel, and the image
+# decoders, which work on the host whatever the device.
 _CPU_ONLY = re.compile(
     r"_contrib_(BatchNormWithReLU|RROIAlign|calibrate_entropy|dgl_.*|edge_id|getnnz|quantize_asym)"
     r"|_contrib_quantized_(act|batch_norm|concat|elemwise_.*|embedding|rnn)"
-    r"|_cv.*|_imdecode|_image_(adjust_lighting|flip_.*|random_.*)|_sample_unique_zipfian"
+    r"|_image_(adjust_lighting|flip_.*|random_.*)|_sample_unique_zipfian"
     r"|_sg_mkldnn_.*|khatri_rao"
 )
 _INVOKE = mx.nd.register._imperative_invoke
