@@ -32,6 +32,11 @@ def blocks_of(rows: range, size: int) -> list[range]:
     return [range(a, min(a + size, rows.stop)) for a in range(rows.start, rows.stop, size)]
 
 
+def classes_per_block(elements: int, batch: int, width: int) -> int:
+    """For logits and rows of about `elements` each. Near batch sizes get the same blocks."""
+    return max(256, elements >> (max(batch, width) - 1).bit_length())
+
+
 def overlap(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 

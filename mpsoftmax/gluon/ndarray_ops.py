@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from mpsoftmax.core.ops import TINY_SQUARE, Array
+from mpsoftmax.core.partition import classes_per_block
 from mpsoftmax.gluon.compat import mx
 
 nd = mx.nd
@@ -70,7 +71,7 @@ class NDArrayOps(ElementwiseOps):
 
     def block_size(self, batch: int, width: int) -> int:
         elements = GPU_BLOCK_ELEMENTS if self._gpu else CPU_BLOCK_ELEMENTS
-        return max(256, elements >> (max(batch, width) - 1).bit_length())
+        return classes_per_block(elements, batch, width)
 
     def _from_host(self, host: np.ndarray, dtype: str) -> Array:
         # `nd.array` would queue behind the operators in flight. No operator knows this array yet.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core.ops import TINY_SQUARE
+from mpsoftmax.core.partition import classes_per_block
 
 # Float32 elements of one block's logits or rows, whichever is larger.
 _BLOCK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
@@ -42,7 +43,7 @@ class TensorOps:
 
     def block_size(self, batch: int, width: int) -> int:
         elements = _BLOCK_ELEMENTS["cpu" if self.device.type == "cpu" else "gpu"]
-        return max(256, elements >> (max(batch, width) - 1).bit_length())
+        return classes_per_block(elements, batch, width)
 
     def index(self, host: np.ndarray) -> Tensor:
         return torch.from_numpy(host).to(self.device, non_blocking=True)

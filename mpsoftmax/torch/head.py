@@ -214,14 +214,16 @@ class ShardedSoftmaxHead(torch.nn.Module):
             self._shard = make_shard(self.engine, weight.device, self._classes, self._options)
         if late is not None:
             self._shard.copies_to_come = late.state_copies
-        self._shard.weight = weight.detach()
-        self._shard.bias = None if self.bias is None else self.bias.detach()
-        return self._shard
+        return self._bind(self._shard)
 
-    def _matrix(self) -> ClassMatrix:
-        shard = TensorShard(self.weight.device, self._classes, self._options)
+    def _bind(self, shard: TensorShard) -> TensorShard:
         shard.weight = self.weight.detach()
         shard.bias = None if self.bias is None else self.bias.detach()
+        return shard
+
+    def _matrix(self) -> ClassMatrix:
+        # A native shard, since weights may be read and written where the engine cannot run.
+        shard = self._bind(TensorShard(self.weight.device, self._classes, self._options))
         return ClassMatrix([shard], self._ranks, self._sampling, self.norm_statistics)
 
     def _check_range(self) -> None:
