@@ -8,14 +8,15 @@ from typing import Any
 from mpsoftmax.gluon.compat import mx
 
 
-def with_gradient(losses: Any, x: Any, gradient: Any) -> Any:
-    """`losses`, plus zeros that give each row of `x` its finished `gradient`.
+def with_gradient(x: Any, gradient: Any) -> Any:
+    """A number for each row of `x`, whose gradient for that row is the row of `gradient`.
 
+    The caller may overwrite both the result and `gradient` before the backward pass.
     `autograd.Function` would lose `grad_req="add"`, and fails on a frozen trunk.
     """
-    products = mx.nd.batch_dot(mx.nd.expand_dims(x, 1), gradient.reshape((*gradient.shape, 1)))
-    linear = mx.nd.reshape(products, (-1,))
-    return losses + (linear - mx.nd.stop_gradient(linear))
+    # MXNet runs a backward pass in bulks of operators, and a copy ends one. So the head can read
+    # its upstream factors without waiting for the embeddings' gradient and the trunk's.
+    return mx.nd.sum(mx.nd.elemwise_mul(x, gradient), axis=1).copy()
 
 
 def shaped(

@@ -42,12 +42,11 @@ class ShardedEmbedding(mx.gluon.Block):
                 found, rows = look_up(shards, exchange, [s.ops.index(everyone) for s in shards])
                 vectors = store.scatter(found, [(p.size, p.context) for p in parts if p.size])
         if learning and len(everyone):
-            probes = store.record(
+            vectors = store.record(
                 vectors,
                 (options.width,),
                 exchange,
                 lambda piece, upstream: Lookup(rows[piece], upstream),
             )
-            vectors = [part + probe for part, probe in zip(vectors, probes, strict=True)]
         outputs = attach.shaped(vectors, [((*p.shape, options.width), p.context) for p in parts])
         return outputs if isinstance(tokens, list | tuple) else outputs[0]

@@ -124,19 +124,20 @@ class ShardedSoftmaxHead(mx.gluon.Block):
             shard_labels = [shard.ops.index(labels) for shard in shards]
             rows = store.to_engine(xs, (self.in_units,))
             result = loss.forward(shards, exchange, rows, shard_labels, request)
-            losses = store.scatter(result.losses, parts)
             if not recording:
-                return losses
+                return store.scatter(result.losses, parts)
+            gradients, calls = [mx.nd.zeros(x.shape, x.context) for x in xs], result.calls
+        # The graph is recorded while the devices compute, and gets its values afterwards.
+        losses = [attach.with_gradient(*part) for part in zip(xs, gradients, strict=True)]
+        if learning:
+            losses = store.record(
+                losses, (), exchange, lambda piece, upstream: Backward(calls[piece], upstream)
+            )
+        with mx.autograd.pause():
+            store.write((result.gradient, gradients), (result.losses, losses))
             if store.watch is not None:
                 store.watch.note_call(xs, losses)
-            gradients, calls = store.scatter(result.gradient, parts), result.calls
-        losses = [attach.with_gradient(*part) for part in zip(losses, xs, gradients, strict=True)]
-        if not learning:
-            return losses
-        probes = store.record(
-            losses, (), exchange, lambda piece, upstream: Backward(calls[piece], upstream)
-        )
-        return [part + probe for part, probe in zip(losses, probes, strict=True)]
+        return losses
 
     def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
         """The `k` best classes of each row and their logits, without the margin."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +10,10 @@ import numpy as np
 from mpsoftmax.core.accumulation import Pass, sampled_gradient, sampled_rows, store_gradient
 from mpsoftmax.core.gradient import Gradient
 from mpsoftmax.core.ops import Array
+from mpsoftmax.core.options import Options
 from mpsoftmax.core.shard import Shard, in_turn
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.ndarray_ops import NDArrayOps
 from mpsoftmax.gluon.parameter import ShardParameter
 
 if TYPE_CHECKING:
@@ -25,6 +27,19 @@ class Piece:
     """
 
     parameter_type = ShardParameter
+
+    @staticmethod
+    def device_for(shard: int, ctx: mx.Context) -> Any:
+        return ctx
+
+    @staticmethod
+    def memory_pool(device: Any, options: Options) -> Hashable:
+        """Pieces in one pool share a budget. By default, CPU contexts share the host's memory."""
+        return None if options.memory_budget is None and device.device_type != "gpu" else device
+
+    @staticmethod
+    def make_shard(device: Any, classes: range, options: Options, share: float) -> Shard:
+        return Shard(NDArrayOps(device), classes, options, share)
 
     def __init__(self, store: ShardStore, ctx: mx.Context, shard: Shard, name: str) -> None:
         self.store, self.ctx, self.shard = store, ctx, shard
@@ -43,6 +58,15 @@ class Piece:
             if role == "weight" or shard.options.bias
         }
         shard.copies_to_come = 2
+
+    def join(self, parts: Sequence[Any]) -> Array:
+        """NDArrays' rows as one of the engine's arrays, on this piece's device."""
+        return mx.nd.concat(*(part.as_in_context(self.ctx) for part in parts), dim=0)
+
+    def write(self, pairs: Sequence[tuple[Array, Any]]) -> None:
+        """Copy each of the engine's arrays into an NDArray."""
+        for array, out in pairs:
+            array.copyto(out)
 
     def bound_shard(self) -> Shard:
         for role, parameter in self.parameters.items():

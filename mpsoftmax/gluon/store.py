@@ -13,13 +13,12 @@ from mpsoftmax.core.accumulation import Pass
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.ops import Array
-from mpsoftmax.core.options import Options
+from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.partition import as_slice, consecutive, shard_ranges, split_evenly
 from mpsoftmax.core.shard import Shard, in_turn
 from mpsoftmax.core.team import together
 from mpsoftmax.gluon import parameter
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.ndarray_ops import NDArrayOps
 from mpsoftmax.gluon.nonfinite import Watch
 from mpsoftmax.gluon.piece import Piece
 from mpsoftmax.gluon.processes import HostExchange, Processes
@@ -36,6 +35,14 @@ class _Recorded:
     exchange: Exchange
     add: bool
     reached: bool = False
+
+
+def _piece_type(engine: str) -> type[Piece]:
+    if engine != "triton":
+        return Piece
+    from mpsoftmax.gluon.triton_piece import TritonPiece
+
+    return TritonPiece
 
 
 class ShardStore:
@@ -66,33 +73,14 @@ class ShardStore:
         self, everyone: list[tuple[int, range]], contexts: dict[int, mx.Context], prefix: str
     ) -> list[Piece]:
         """`everyone` has all processes' pieces by shard number; `contexts`, this one's shards."""
-        options, triton = self.options, self.options.engine == "triton"
-        layout = [(number, classes) for number, classes in everyone if number in contexts]
-        devices: list[Any]
-        if triton:
-            from mpsoftmax.gluon.triton_piece import TritonPiece, engine_device
-
-            devices = [engine_device(number) for number, _ in layout]
-        else:
-            devices = [contexts[number] for number, _ in layout]
-        pools = devices
-        if options.memory_budget is None and not triton:
-            # CPU contexts share the host's free memory.
-            pools = [ctx if ctx.device_type == "gpu" else None for ctx in devices]
-        sharers, digits = Counter(pools), len(str(len(everyone) - 1))
-        pieces: list[Piece] = []
-        for (number, classes), device, pool in zip(layout, devices, pools, strict=True):
-            name, ctx = (
-                f"{prefix}shard{everyone.index((number, classes)):0{digits}}",
-                contexts[number],
-            )
-            share = 1 / sharers[pool]
-            if triton:
-                pieces.append(TritonPiece(self, ctx, name, device, classes, options, share))
-            else:
-                pieces.append(
-                    Piece(self, ctx, Shard(NDArrayOps(ctx), classes, options, share), name)
-                )
+        kind, digits = _piece_type(self.options.engine), len(str(len(everyone) - 1))
+        mine = [(place, *piece) for place, piece in enumerate(everyone) if piece[0] in contexts]
+        devices = [kind.device_for(number, contexts[number]) for _, number, _ in mine]
+        pools = [kind.memory_pool(device, self.options) for device in devices]
+        sharers, pieces = Counter(pools), []
+        for (place, number, classes), device, pool in zip(mine, devices, pools, strict=True):
+            shard = kind.make_shard(device, classes, self.options, 1 / sharers[pool])
+            pieces.append(kind(self, contexts[number], shard, f"{prefix}shard{place:0{digits}}"))
         return pieces
 
     def sampling(self) -> SamplingState:
@@ -133,22 +121,22 @@ class ShardStore:
 
     def to_engine(self, parts: Sequence[Any], row_shape: tuple[int, ...]) -> Array:
         """The devices' rows as one array on the first shard's device; without any, a zero row."""
-        parts = parts or [mx.nd.zeros((1, *row_shape), self.contexts[0])]
-        if self.options.engine != "triton":
-            return mx.nd.concat(*(part.as_in_context(self.contexts[0]) for part in parts), dim=0)
-        from mpsoftmax.gluon.triton_piece import to_engine
-
-        return to_engine(parts, self.pieces[0].shard.device)  # type: ignore[attr-defined]
+        return self.pieces[0].join(parts or [mx.nd.zeros((1, *row_shape), self.contexts[0])])
 
     def scatter(self, array: Array, parts: Sequence[tuple[int, mx.Context]]) -> list[Any]:
         """The reverse of `to_engine`, for parts of these sizes and contexts."""
-        slices = [array[as_slice(rows)] for rows in consecutive(size for size, _ in parts)]
-        pairs = zip(slices, (ctx for _, ctx in parts), strict=True)
-        if self.options.engine != "triton":
-            return [rows.as_in_context(ctx) for rows, ctx in pairs]
-        from mpsoftmax.gluon.triton_piece import from_engine
+        dtype = dtype_name(array.dtype)
+        outputs = [mx.nd.empty((size, *array.shape[1:]), ctx, dtype) for size, ctx in parts]
+        self.write((array, outputs))
+        return outputs
 
-        return [from_engine(rows, ctx) for rows, ctx in pairs]
+    def write(self, *results: tuple[Array, Sequence[Any]]) -> None:
+        """Overwrite each list of NDArrays with consecutive rows of the engine's array."""
+        self.pieces[0].write([
+            (array[as_slice(rows)], out)
+            for array, outputs in results
+            for rows, out in zip(consecutive(map(len, outputs)), outputs, strict=True)
+        ])  # fmt: skip
 
     def grad_req(self) -> str:
         asked = {p.grad_req for piece in self.pieces for p in piece.trainable()}
@@ -167,14 +155,15 @@ class ShardStore:
         self, outputs: list[Any], row_shape: tuple[int, ...], exchange: Exchange,
         make_pass: Callable[[int, Array], Pass],
     ) -> list[Any]:  # fmt: skip
-        """A probe for each output: a zero leaf that the caller adds to it."""
+        """Each output plus its probe, a zero leaf."""
         probes = [mx.nd.zeros(output.shape, output.context) for output in outputs]
         for probe in probes:
             probe.attach_grad(self.grad_req())
         self._recorded.append(
             _Recorded(make_pass, probes, row_shape, exchange, self.grad_req() == "add")
         )
-        return probes
+        # The backward pass reaches the first operand first.
+        return [probe + output for probe, output in zip(probes, outputs, strict=True)]
 
     def settle(self, *, discard: bool = False) -> None:
         """Hand the backward passes that have run since the last time to the pieces."""

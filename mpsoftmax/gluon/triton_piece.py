@@ -19,58 +19,67 @@ if TYPE_CHECKING:
     from mpsoftmax.gluon.store import ShardStore
 
 
-def engine_device(shard: int) -> torch.device:
-    if interpreted():
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ValueError("engine='triton' needs an NVIDIA GPU, and PyTorch finds none")
-    return torch.device("cuda", shard % torch.cuda.device_count())
-
-
-def to_engine(parts: Sequence[Any], device: torch.device) -> torch.Tensor:
-    """The arrays joined, without waiting for the GPU or for MXNet's other operators."""
-    views = [
-        torch.from_dlpack(part.as_in_context(_host(part.context)).to_dlpack_for_read())
-        for part in parts
-    ]
-    shape = (sum(map(len, views)), *views[0].shape[1:])
-    staged = torch.empty(shape, dtype=views[0].dtype, pin_memory=device.type == "cuda")
-    np.concatenate([view.numpy() for view in views], out=staged.numpy())
-    return staged.to(device, non_blocking=True)
-
-
 def _host(ctx: mx.Context) -> mx.Context:
     return ctx if ctx.device_type == "cpu" else mx.cpu()
-
-
-def from_engine(tensor: torch.Tensor, ctx: mx.Context) -> Any:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    array = mx.nd.empty(tuple(tensor.shape), _host(ctx), dtype)
-    torch.from_dlpack(array.to_dlpack_for_write()).copy_(tensor)
-    return array.as_in_context(ctx)
 
 
 class TritonPiece(Piece):
     parameter_type = EngineParameter
     shard: TensorShard
 
-    def __init__(
-        self, store: ShardStore, ctx: mx.Context, name: str, device: torch.device, classes: range,
-        options: Options, share: float,
-    ) -> None:  # fmt: skip
-        super().__init__(store, ctx, make_shard("triton", device, classes, options, share), name)
+    @staticmethod
+    def device_for(shard: int, ctx: mx.Context) -> torch.device:
+        if interpreted():
+            return torch.device("cpu")
+        if not torch.cuda.is_available():
+            raise ValueError("engine='triton' needs an NVIDIA GPU, and PyTorch finds none")
+        return torch.device("cuda", shard % torch.cuda.device_count())
+
+    @staticmethod
+    def memory_pool(device: torch.device, options: Options) -> torch.device:
+        return device
+
+    @staticmethod
+    def make_shard(
+        device: torch.device, classes: range, options: Options, share: float
+    ) -> TensorShard:
+        return make_shard("triton", device, classes, options, share)
+
+    def __init__(self, store: ShardStore, ctx: mx.Context, shard: TensorShard, name: str) -> None:
+        super().__init__(store, ctx, shard, name)
         self.stores_gradient = False
         self.shard.copies_to_come = 1
 
+    def join(self, parts: Sequence[Any]) -> torch.Tensor:
+        """It waits neither for the GPU nor for MXNet's other operators."""
+        views = [
+            torch.from_dlpack(part.as_in_context(_host(part.context)).to_dlpack_for_read())
+            for part in parts
+        ]
+        shape, device = (sum(map(len, views)), *views[0].shape[1:]), self.shard.device
+        staged = torch.empty(shape, dtype=views[0].dtype, pin_memory=device.type == "cuda")
+        np.concatenate([view.numpy() for view in views], out=staged.numpy())
+        return staged.to(device, non_blocking=True)
+
+    def write(self, pairs: Sequence[tuple[torch.Tensor, Any]]) -> None:
+        """The GPU idles from the end of the first copy, so every wait for MXNet comes before it."""
+        hosts = [out.as_in_context(_host(out.context)) for _, out in pairs]
+        views = [torch.from_dlpack(host.to_dlpack_for_write()) for host in hosts]
+        for (tensor, out), host, view in zip(pairs, hosts, views, strict=True):
+            view.copy_(tensor)
+            if host is not out:
+                host.copyto(out)
+
     def squared_norm(self, roles: list[str]) -> Any:
         self.bound_shard()
-        if not self.backwards:
-            return mx.nd.zeros((1,), self.ctx)
-        norm = self.shard.norm(self.backwards, weight="weight" in roles, bias="bias" in roles)
-        return from_engine(norm.square()[None], self.ctx)
+        square = mx.nd.zeros((1,), self.ctx)
+        if self.backwards:
+            norm = self.shard.norm(self.backwards, weight="weight" in roles, bias="bias" in roles)
+            self.write([(norm.square()[None], square)])
+        return square
 
     def scale_gradient(self, factor: Any) -> None:
-        on_device = to_engine([factor], self.shard.device)
+        on_device = self.join([factor])
         for backward in self.backwards:
             backward.upstream = backward.upstream * on_device
 
