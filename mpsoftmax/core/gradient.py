@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpsoftmax.core.call import Backward, Call, Exponentials, Workspace
@@ -36,7 +37,6 @@ class GradientWalk:
         ops = self.ops
         self.x = ops.concat([b.call.x for b in backwards])
         self.targets = ops.index_concat([b.call.targets for b in backwards])
-        self.target_factors = ops.concat([b.upstream * b.call.target_slope for b in backwards])
         self.uniform: Gradient | None = None
         if shard.options.label_smoothing:
             factors = ops.concat([b.upstream * b.call.uniform_slope for b in backwards])
@@ -44,10 +44,15 @@ class GradientWalk:
                 ops.column_sum(ops.scale_rows(self.x, factors)),
                 ops.column_sum(factors.reshape((-1, 1))),
             )
-        self.target_terms = self.gather_target_terms()
         self._unshifted_operands = [self._unshifted_operand(b) for b in backwards]
 
-    def gather_target_terms(self) -> Array:
+    # The targets' terms are made on first use, so that a waiting device gets a product sooner.
+    @cached_property
+    def target_factors(self) -> Array:
+        return self.ops.concat([b.upstream * b.call.target_slope for b in self.backwards])
+
+    @cached_property
+    def target_terms(self) -> Array:
         return self.ops.scale_rows(self.x, self.target_factors)
 
     def __iter__(self) -> Iterator[tuple[range, Gradient]]:

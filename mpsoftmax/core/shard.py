@@ -164,17 +164,17 @@ class Shard:
     def _accumulate(self, sums: Sums, block: Exponentials, rows: Array | None) -> None:
         ops, first = self.ops, sums.total is None
         if sums.shift is not None:
-            shrink = ops.exp(sums.shift - block.shift)
-            sums.total = sums.total * shrink
-            if rows is not None:
-                self.shrink_rows(sums.pull, shrink)
+            self.raise_shift(sums, block.shift)
         sums.total, sums.shift = block.total if first else sums.total + block.total, block.shift
         if rows is not None:
             sums.pull = ops.matmul(block.values, rows, sums.pull, flip="a", add=not first)
 
-    def shrink_rows(self, a: Array, factors: Array) -> None:
-        """Scale in place by factors that are mostly 1."""
-        self.ops.scale_rows(a, factors, a)
+    def raise_shift(self, sums: Sums, shift: Array) -> None:
+        """Make the total and the pull relative to `shift`, which for most rows they are already."""
+        factors = self.ops.exp(sums.shift - shift)
+        sums.total = sums.total * factors
+        if sums.pull is not None:
+            self.ops.scale_rows(sums.pull, factors, sums.pull)
 
     def _accumulate_rows(self, sums: Sums, call: Call, block: range, rows: Array) -> None:
         ops, live = self.ops, call.live(block)

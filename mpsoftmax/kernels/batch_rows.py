@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpsoftmax.core.call import LARGEST_EXPONENT
+from mpsoftmax.core.call import LARGEST_EXPONENT, Backward, Sums
 from mpsoftmax.kernels.whole_rows import row_tiling
 
 _LARGEST_EXPONENT = tl.constexpr(LARGEST_EXPONENT)
@@ -35,11 +35,14 @@ def probability_factor(
 
 @triton.jit(do_not_specialize=["batch"])
 def _fold(
-    a: tl.tensor, log_total: tl.tensor, stride: tl.tensor, shift: tl.tensor, upstream: tl.tensor,
-    upstream_stride: tl.tensor, gain: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
-    batch: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    a: tl.tensor, log_total: tl.tensor, stride: tl.tensor, shift: tl.tensor, earlier: tl.tensor,
+    upstream: tl.tensor, upstream_stride: tl.tensor, gain: tl.tensor, out: tl.tensor,
+    out_stride: tl.tensor, batch: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, real, inside = batch_tile(batch, WIDTH, ROWS, COLUMNS)
+    if earlier is not None:
+        inside &= tl.load(shift + rows, real, 0.0) != tl.load(earlier + rows, real, 0.0)
     factor = probability_factor(log_total, stride, shift, rows, real) * gain
     factor *= tl.load(upstream + rows * upstream_stride, real, 0.0)
     values = tl.load(a + rows * WIDTH + columns, inside, 0.0)
@@ -47,31 +50,36 @@ def _fold(
 
 
 def fold(
-    a: Tensor, log_total: Tensor, shift: Tensor | None, upstream: Tensor, gain: float, out: Tensor
-) -> Tensor:
+    a: Tensor, backward: Backward, shift: Tensor | None, gain: float, out: Tensor,
+    earlier: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """If `out` holds the fold for an `earlier` shift, only the rows that differ are written."""
     grid, tiling = row_tiling(*a.shape)
-    upstream = upstream.expand(len(a))
+    log_total, upstream = backward.call.log_total, backward.upstream.expand(len(a))
     _fold[grid](
-        a, log_total, log_total.stride(0), shift, upstream, upstream.stride(0), gain, out,
+        a, log_total, log_total.stride(0), shift, earlier, upstream, upstream.stride(0), gain, out,
         out.stride(0), len(a), **tiling,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["batch"])
-def _shrink_rows(
-    a: tl.tensor, factors: tl.tensor, batch: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+def _raise_shift(
+    total: tl.tensor, pull: tl.tensor, old: tl.tensor, new: tl.tensor, raised: tl.tensor,
+    batch: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, real, inside = batch_tile(batch, WIDTH, ROWS, COLUMNS)
-    factor = tl.load(factors + rows, real, 1.0)
-    places, changed = a + rows * WIDTH + columns, inside & (factor != 1)
-    tl.store(places, tl.load(places, changed, 0.0) * factor, changed)
+    factor = tl.exp(tl.load(old + rows, real, 0.0) - tl.load(new + rows, real, 0.0))
+    tl.store(raised + rows, tl.load(total + rows, real, 0.0) * factor, real)
+    if pull is not None:
+        places, changed = pull + rows * WIDTH + columns, inside & (factor != 1)
+        tl.store(places, tl.load(places, changed, 0.0) * factor, changed)
 
 
-def shrink_rows(a: Tensor, factors: Tensor) -> None:
-    grid, tiling = row_tiling(*a.shape)
-    _shrink_rows[grid](a, factors, len(a), **tiling)
+def raise_shift(sums: Sums, shift: Tensor, width: int) -> None:
+    total, sums.total = sums.total, torch.empty_like(shift)
+    grid, tiling = row_tiling(len(shift), width)
+    _raise_shift[grid](total, sums.pull, sums.shift, shift, sums.total, len(shift), **tiling)
 
 
 @triton.jit(do_not_specialize=["batch"])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from mpsoftmax.core.accumulation import Pass, split_passes
-from mpsoftmax.core.call import Backward, Call, Exponentials, Workspace
+from mpsoftmax.core.call import Backward, Call, Exponentials, Sums, Workspace
 from mpsoftmax.core.gradient import GradientWalk
 from mpsoftmax.core.options import ITEM_BYTES, Options
 from mpsoftmax.core.partition import as_slice
@@ -80,9 +81,9 @@ class TritonShard(TensorShard):
     def begin_call(self) -> None:
         self._copy.check(self.weight)
 
-    def shrink_rows(self, a: Tensor, factors: Tensor) -> None:
+    def raise_shift(self, sums: Sums, shift: Tensor) -> None:
         with self.on_device():
-            batch_rows.shrink_rows(a, factors)
+            batch_rows.raise_shift(sums, shift, self.options.width)
 
     def operand_rows(self, call: Call, block: range, space: Workspace) -> Tensor:
         copy = self._copy.rows(call.dtype) if self._may_copy(call) else None
@@ -149,18 +150,30 @@ class TritonShard(TensorShard):
 class _KernelWalk(GradientWalk):
     shard: TritonShard
 
-    def gather_target_terms(self) -> None:
+    def __init__(self, shard: TritonShard, backwards: Sequence[Backward]) -> None:
+        # Each pass's folded embeddings, and the shift that they are for. Blocks mostly share it.
+        self._folded: dict[int, tuple[Tensor, Tensor]] = {}
+        super().__init__(shard, backwards)
+
+    @cached_property
+    def terms(self) -> rows.ExtraTerms:
         uniform = None if self.uniform is None else self.uniform.weight
         with self.shard.on_device():
             summed = batch_rows.sum_targets(
                 self.x, self.target_factors, self.targets, self.blocks[-1].stop
             )
-        self.terms = rows.ExtraTerms(*summed, uniform)
+        return rows.ExtraTerms(*summed, uniform)
 
     def fold(self, backward: Backward, shift: Tensor, a: Tensor, gain: float = 1.0) -> Tensor:
-        out = self.shard.matrix(a.shape[0], a.shape[1], backward.call.dtype)
+        key = id(backward) if a is backward.call.x else None
+        if key in self._folded:
+            out, earlier = self._folded[key]
+        else:
+            out, earlier = self.shard.matrix(a.shape[0], a.shape[1], backward.call.dtype), None
+        if key is not None:
+            self._folded[key] = (out, shift)
         with self.shard.on_device():
-            return batch_rows.fold(a, backward.call.log_total, shift, backward.upstream, gain, out)
+            return batch_rows.fold(a, backward, shift, gain, out, earlier)
 
     def finish(self, block: range, out: Tensor) -> None:
         with self.shard.on_device():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mpsoftmax.core.call import FLOOR, LIFT, Exponentials
+from mpsoftmax.kernels.tile_sums import join_tiles
 
 
 class Tiling(NamedTuple):
@@ -24,7 +26,7 @@ class Tiling(NamedTuple):
 
 
 # Chosen by measurement, so that nothing is tuned at run time.
-_HOPPER = Tiling(128, 256, 64, 8, 3, True)
+_HOPPER = Tiling(128, 256, 64, 8, 4, True)
 _PORTABLE = Tiling(128, 128, 32, 4, 4, False)
 _FLOAT32 = Tiling(128, 64, 32, 4, 3, False)
 
@@ -33,10 +35,12 @@ _GROUP = tl.constexpr(16)
 # Bfloat16 and float32 have range to spare, so their shifts are rounded to multiples of this.
 # Then tiles nearly always agree on a row's shift, and nothing has to be rescaled.
 _SHIFT_STEP = 64
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_MINUS_INFINITY_BITS = tl.constexpr(-(1 << 23))
 
 
 def has_hopper_features(device: torch.device) -> bool:
-    """Tensor descriptors, and 208 KiB of shared memory for a block."""
+    """Tensor descriptors, and 225 KiB of shared memory for a block."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
@@ -57,6 +61,19 @@ def _load_tile(
         inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
         tile = tl.load(source + rows[:, None] * STRIDE + columns[None, :], inside, 0.0)
     return tile
+
+
+@triton.jit
+def _hide(logits: tl.tensor, target: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Put -inf at the targets and past the last class. Most tiles have neither."""
+    # Triton waits for a product where it is first used, and ptxas serialises the products if
+    # that is in a branch. So the branch works on the bits.
+    bits, size = logits.to(tl.int32, bitcast=True), logits.shape[1]
+    if (count - first < size) | (tl.min((target - first).to(tl.uint32)) < size):
+        classes = first + tl.arange(0, logits.shape[1])[None, :]
+        counted = (classes < count) & (classes != target[:, None])
+        bits = tl.where(counted, bits, _MINUS_INFINITY_BITS)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["batch", "count", "first_class"])
@@ -83,46 +100,34 @@ def _exponentials(
             # Three TF32 products are as exact as float32. Other types ignore the option.
             logits = tl.dot(a, b.T, logits, input_precision="tf32x3")
 
-        rows, classes = row + tl.arange(0, ROWS), tl.arange(0, CLASSES)
-        real = classes < count - first
-        target = (tl.load(targets + rows, rows < batch, -1) - first_class - first).to(tl.int32)
+        rows = row + tl.arange(0, ROWS)
+        target = (tl.load(targets + rows, rows < batch, -1) - first_class).to(tl.int32)
         if offsets is not None:
-            logits += tl.load(offsets + first + classes, real, 0.0)[None, :]
-        counted = real[None, :] & (classes[None, :] != target[:, None])
-        logits = tl.where(counted, logits, -float("inf"))
+            classes = first + tl.arange(0, CLASSES)
+            logits += tl.load(offsets + classes, classes < count, 0.0)[None, :]
+        logits = _hide(logits, target, first, count)
+        slots = class_tile * batch + rows
         if shifts is not None:
             shift = tl.maximum(tl.max(logits, 1), floor) - lift
             if SHIFT_STEP > 0:
                 shift = tl.floor(shift / SHIFT_STEP + 0.5) * SHIFT_STEP
-            tl.store(shifts + rows * class_tiles + class_tile, shift, rows < batch)
+            tl.store(shifts + slots, shift, rows < batch)
             logits -= shift[:, None]
-        values = tl.exp2(logits * 1.4426950408889634)
-        tl.store(totals + rows * class_tiles + class_tile, tl.sum(values, 1), rows < batch)
         if DESCRIPTORS:
-            out.store([first, row], values.to(out.dtype).T)
+            # Storing by halves leaves shared memory for one more stage of operands.
+            left, right = tl.split(logits.reshape(ROWS, 2, CLASSES // 2).permute(0, 2, 1))
+            left = tl.exp2(left * _LOG2_E)
+            out.store([first, row], left.to(out.dtype).T)
+            total = tl.sum(left, 1)
+            right = tl.exp2(right * _LOG2_E)
+            out.store([first + CLASSES // 2, row], right.to(out.dtype).T)
+            total += tl.sum(right, 1)
         else:
-            places = out + (first + classes)[None, :] * out_stride + rows[:, None]
-            tl.store(places, values, real[None, :] & (rows < out_stride)[:, None])
-
-
-@triton.jit(do_not_specialize=["batch", "count"])
-def _rescale(
-    values: tl.tensor, factors: tl.tensor, batch: tl.tensor, count: tl.tensor, stride: tl.tensor,
-    TILE_CLASSES: tl.constexpr, CLASSES: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Multiply the exponentials by their tile's factor for each row."""
-    row_tiles = tl.cdiv(batch, ROWS)
-    first = tl.program_id(0) // row_tiles * TILE_CLASSES
-    rows = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
-    factor = tl.load(
-        factors + rows * tl.cdiv(count, TILE_CLASSES) + first // TILE_CLASSES, rows < batch, 1.0
-    )
-    if tl.min(factor) < 1:
-        for start in range(first, first + TILE_CLASSES, CLASSES):
-            classes = start + tl.arange(0, CLASSES)
-            places = values + classes[:, None] * stride + rows[None, :]
-            inside = (classes < count)[:, None] & (rows < stride)[None, :]
-            tl.store(places, tl.load(places, inside).to(tl.float32) * factor[None, :], inside)
+            values, classes = tl.exp2(logits * _LOG2_E), first + tl.arange(0, CLASSES)[None, :]
+            inside = (classes < count) & (rows < out_stride)[:, None]
+            tl.store(out + classes * out_stride + rows[:, None], values, inside)
+            total = tl.sum(values, 1)
+        tl.store(totals + slots, total, rows < batch)
 
 
 def exponentials(
@@ -135,14 +140,14 @@ def exponentials(
     """
     (count, batch), (rows, classes, depth) = out.shape, tiling[:3]
     class_tiles = triton.cdiv(count, classes)
-    totals = out.new_empty((batch, class_tiles), dtype=torch.float32)
+    totals = out.new_empty((class_tiles, batch), dtype=torch.float32)
     shifts = torch.empty_like(totals) if shifted else None
     half = x.dtype == torch.float16
     programs = class_tiles * triton.cdiv(batch, rows)
     operands: list[Tensor | TensorDescriptor] = [x, weight, out]
     if tiling.descriptors:
         programs = min(programs, processors)
-        tiles = ((x, [rows, depth]), (weight, [classes, depth]), (out, [classes, rows]))
+        tiles = ((x, [rows, depth]), (weight, [classes, depth]), (out, [classes // 2, rows]))
         operands = [TensorDescriptor.from_tensor(*tile) for tile in tiles]
     _exponentials[(programs,)](
         *operands, totals, shifts, offsets, targets, batch, count, first_class, out.stride(0),
@@ -150,10 +155,4 @@ def exponentials(
         tiling.descriptors, 0 if half else _SHIFT_STEP,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    if shifts is None:
-        return Exponentials(out, totals.sum(1), None)
-    shift = shifts.amax(1) if least is None else torch.maximum(shifts.amax(1), least)
-    factors = shifts.sub_(shift[:, None]).exp_()
-    grid = (class_tiles * triton.cdiv(batch, 512),)
-    _rescale[grid](out, factors, batch, count, out.stride(0), classes, 16, 512)
-    return Exponentials(out, totals.mul_(factors).sum(1), shift)
+    return join_tiles(out, totals, shifts, least, classes)

@@ -1,0 +1,70 @@
+"""Triton kernels that bring a block's tiles to one shift for each row, and add up their sums."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mpsoftmax.core.call import FLOOR, Exponentials
+
+_FLOOR = tl.constexpr(FLOOR)
+
+
+@triton.jit(do_not_specialize=["batch", "tiles"])
+def _sum_tiles(
+    totals: tl.tensor, shifts: tl.tensor, least: tl.tensor, total: tl.tensor, shift: tl.tensor,
+    batch: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, steps = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TILES)[:, None]
+    real, result = rows < batch, tl.zeros((ROWS,), tl.float32)
+    top = result + _FLOOR if least is None else tl.load(least + rows, real, _FLOOR)
+    for start in range(0, tiles, TILES):
+        at = (start + steps) * batch + rows[None, :]
+        inside = (steps < tiles - start) & real[None, :]
+        parts = tl.load(totals + at, inside, 0.0)
+        if shifts is not None:
+            own = tl.load(shifts + at, inside, _FLOOR)
+            higher = tl.maximum(top, tl.max(own, 0))
+            result *= tl.exp(top - higher)
+            parts *= tl.exp(own - higher[None, :])
+            top = higher
+        result += tl.sum(parts, 0)
+    tl.store(total + rows, result, real)
+    if shifts is not None:
+        tl.store(shift + rows, top, real)
+
+
+@triton.jit(do_not_specialize=["batch", "count"])
+def _rescale(
+    values: tl.tensor, shifts: tl.tensor, shift: tl.tensor, batch: tl.tensor, count: tl.tensor,
+    stride: tl.tensor, TILE_CLASSES: tl.constexpr, CLASSES: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Make the exponentials relative to their row's `shift`, from their tile's own."""
+    row_tiles = tl.cdiv(batch, ROWS)
+    tile = tl.program_id(0) // row_tiles
+    rows = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
+    real = rows < batch
+    change = tl.load(shifts + tile * batch + rows, real, 0.0) - tl.load(shift + rows, real, 0.0)
+    if tl.min(change) < 0:
+        factors = tl.exp(change)[None, :]
+        for start in range(0, TILE_CLASSES, CLASSES):
+            classes = tile * TILE_CLASSES + start + tl.arange(0, CLASSES)
+            places = values + classes[:, None] * stride + rows[None, :]
+            inside = (classes < count)[:, None] & (rows < stride)[None, :]
+            tl.store(places, tl.load(places, inside).to(tl.float32) * factors, inside)
+
+
+def join_tiles(
+    values: Tensor, totals: Tensor, shifts: Tensor | None, least: Tensor | None, tile_classes: int
+) -> Exponentials:
+    """From (classes, B) `values` and their tiles' (tiles, B) `totals` and `shifts`."""
+    tiles, batch = totals.shape
+    total = totals.new_empty(batch)
+    shift = None if shifts is None else totals.new_empty(batch)
+    _sum_tiles[(-(-batch // 16),)](totals, shifts, least, total, shift, batch, tiles, 16, 128)
+    if shifts is not None:
+        _rescale[(tiles * -(-batch // 512),)](
+            values, shifts, shift, batch, len(values), values.stride(0), tile_classes, 16, 512
+        )
+    return Exponentials(values, total, shift)
