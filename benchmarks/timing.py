@@ -46,6 +46,20 @@ def time_steps(step: Callable[[], object]) -> dict:
     }
 
 
+def in_rounds(runs: dict[str, Callable[[], dict]], rounds: int) -> dict[str, dict]:
+    """Each run's median round, and the range of its rounds. Taking turns evens out drift."""
+    rows: dict[str, list[dict]] = {name: [] for name in runs}
+    for _, name in itertools.product(range(rounds), runs):
+        free_memory()
+        rows[name].append(runs[name]())
+    for own in rows.values():
+        own.sort(key=lambda row: row["ms"])
+    return {
+        name: own[rounds // 2] | {"range_ms": [own[0]["ms"], own[-1]["ms"]]}
+        for name, own in rows.items()
+    }
+
+
 def _peak_bytes() -> int:
     """Allocated memory, and what CUDA graphs hold besides."""
     pools = [s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0)]

@@ -86,6 +86,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--only", default="", help="contenders whose name has this text")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--output", type=Path, help="JSON file for the figures")
     args = parser.parse_args()
 
@@ -95,16 +96,16 @@ def main() -> None:
     # Logits with a deviation of 3 give the peaked softmax of a model in training.
     values = (torch.randn(CLASSES, WIDTH, device="cuda") * 3 / WIDTH**0.5).bfloat16()
     expected, values = [a.cpu() for a in exact(x, labels, values, margin=False)], values.cpu()
-    results = timing.Results(args.output, batch=BATCH, width=WIDTH, classes=CLASSES)
-    timing.free_memory()
-    results.add(
-        head="three bare products",
-        **timing.time_steps(timing.bare_products(BATCH, CLASSES, WIDTH)),
+    results = timing.Results(
+        args.output, batch=BATCH, width=WIDTH, classes=CLASSES, rounds=args.rounds
     )
+    bare = partial(timing.bare_products, BATCH, CLASSES, WIDTH)
+    runs = {"three bare products": lambda: timing.time_steps(bare())}
     for name in CONTENDERS:
         if args.only in name:
-            timing.free_memory()
-            results.add(head=name, **measure(name, x, labels, values, expected))
+            runs[name] = partial(measure, name, x, labels, values, expected)
+    for name, row in timing.in_rounds(runs, args.rounds).items():
+        results.add(head=name, **row)
 
 
 if __name__ == "__main__":

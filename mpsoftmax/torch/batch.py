@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.team import together
 from mpsoftmax.torch.collectives import OneRank, Ranks
+from mpsoftmax.torch.label_check import LabelCheck
 from mpsoftmax.torch.late import LateGradient
 
 
@@ -72,7 +74,7 @@ def check_labels(labels: Tensor, embeddings: Tensor, options: Options) -> None:
 
 
 class SharedClasses(NamedTuple):
-    """The whole batch's labels or tokens, and what they may be if the host has not checked yet."""
+    """The whole batch's labels or tokens, and what they may be if the device must tell."""
 
     values: Tensor
     unchecked: checks.Classes | None
@@ -87,17 +89,28 @@ class SharedClasses(NamedTuple):
         ).long() if values.is_floating_point() else values, ~bad.any()
 
 
-def share_classes(
+@contextmanager
+def shared_classes(
     exchange: Exchange, mine: Tensor, whole: GlobalBatch, classes: checks.Classes,
-    late: LateGradient | None,
-) -> SharedClasses:  # fmt: skip
+    late: LateGradient | None, *, check_first: bool = False,
+) -> Iterator[SharedClasses]:  # fmt: skip
+    """A GPU's values are checked after `late`'s step, or else once the body has queued its work.
+
+    So the GPU never runs dry. No shard owns a bad value, but a body that changes state must ask
+    for `check_first`.
+    """
     wide = mine.detach().double() if whole.float_labels else mine.long()
     (values,) = exchange.share(wide.flatten())
-    if late is None or not reading_waits(values):
+    if not reading_waits(values) or (late is None and check_first):
         classes.check(values.cpu().numpy())
-        return SharedClasses(values, None)
-    late.check_later(values, classes)
-    return SharedClasses(values, classes)
+        yield SharedClasses(values, None)
+    elif late is None:
+        check = LabelCheck(values, classes)
+        yield SharedClasses(values, None)
+        check.finish()
+    else:
+        late.check_later(LabelCheck(values, classes))
+        yield SharedClasses(values, classes)
 
 
 def product_dtype(embeddings: Tensor, options: Options) -> str:

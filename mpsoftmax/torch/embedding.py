@@ -48,8 +48,9 @@ class ShardedEmbedding(torch.nn.Module):
             return shard.ops.empty(shape)
         exchange = head._ranks.exchange(shard.ops, whole.sizes)
         classes = checks.Classes(head.num_classes, noun="token")
-        all_tokens, good = batch.share_classes(exchange, tokens, whole, classes, late).as_int64()
-        vectors, (rows,) = look_up([shard], exchange, [all_tokens])
+        with batch.shared_classes(exchange, tokens, whole, classes, late) as shared:
+            all_tokens, good = shared.as_int64()
+            vectors, (rows,) = look_up([shard], exchange, [all_tokens])
         if not learning:
             return vectors.reshape(shape)
         if late is None:

@@ -145,9 +145,12 @@ class ShardedSoftmaxHead(torch.nn.Module):
             batch.product_dtype(embeddings, options), self.training, whole.wants_gradient,
             learning, self._sampling.next_key(self.training), self.norm_statistics,
         )  # fmt: skip
-        all_labels = batch.share_classes(exchange, labels, whole, options.labels, late)
-        plan = Plan(shard, self._ranks, exchange, all_labels, request, reduction, late)
-        loss = plan.apply(x, self.weight, self.bias)
+        tracks = self.training and self.norm_statistics is not None
+        with batch.shared_classes(
+            exchange, labels, whole, options.labels, late, check_first=tracks
+        ) as all_labels:
+            plan = Plan(shard, self._ranks, exchange, all_labels, request, reduction, late)
+            loss = plan.apply(x, self.weight, self.bias)
         return loss.reshape(embeddings.shape[:-1]) if reduction == "none" else loss
 
     @torch.compiler.disable

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mpsoftmax.core.accumulation import Pass, split_passes
 from mpsoftmax.core.call import Backward
-from mpsoftmax.core.checks import Classes
+from mpsoftmax.torch.label_check import LabelCheck
 from mpsoftmax.torch.replay import Replay
 
 
@@ -40,8 +40,8 @@ class LateGradient:
         self._backwards: list[Pass] = []
         # False on the device once a pass has had a bad label.
         self.labels_good: Tensor | None = None
-        self._unchecked: list[tuple[Tensor, Classes, torch.cuda.Event | None]] = []
-        self._due: list[tuple[Tensor, Classes, torch.cuda.Event | None]] = []
+        self._unchecked: list[LabelCheck] = []
+        self._due: list[LabelCheck] = []
         self.forward_replay: Replay[Any] = Replay()
         # The graph's results belong to one forward pass, until a step has changed the weights.
         self.replay_in_use = False
@@ -83,13 +83,8 @@ class LateGradient:
             backward.call.kept.clear()
         self._backwards, self.labels_good, self.stand_in.grad = [], None, None
 
-    def check_later(self, labels: Tensor, classes: Classes) -> None:
-        """Start copying the global batch's labels to the host."""
-        copy, event = labels.to("cpu", non_blocking=True, copy=True), None
-        if labels.is_cuda:
-            event = torch.cuda.Event()
-            event.record(torch.cuda.current_stream(labels.device))
-        self._unchecked.append((copy, classes, event))
+    def check_later(self, check: LabelCheck) -> None:
+        self._unchecked.append(check)
 
     def end_step(self) -> None:
         self.clear()
@@ -99,10 +94,8 @@ class LateGradient:
     def check_finished_steps(self) -> None:
         """Raise for a bad label of an earlier step. The GPU still has that step's work queued."""
         due, self._due = self._due, []
-        for labels, classes, event in due:
-            if event is not None:
-                event.synchronize()
+        for check in due:
             try:
-                classes.check(labels.numpy())
+                check.finish()
             except ValueError as error:
                 raise ValueError(f"the last step left the head unchanged: {error}") from None

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from mpsoftmax.kernels import engine, exponentials
+from mpsoftmax.kernels.tile_sums import join_tiles
 from mpsoftmax.torch import ArcFace, ShardSGD
 from tests.reference import SETTINGS, assert_close, dense, error, make_problem
 from tests.torch.harness import DEVICE, ENGINES, backward, make_head, run
@@ -57,6 +58,26 @@ def test_shifts_that_differ_between_tiles_and_blocks(engine_name, monkeypatch):
     outcomes = [run(problem, engine=engine_name, bias=True, memory_budget=b) for b in (None, 0)]
     assert_close(outcomes[0], dense(problem))
     np.testing.assert_equal(*map(tuple, outcomes))
+
+
+def test_shifts_that_rise_in_another_block_for_each_row(short_blocks):
+    problem = make_problem(4, 30, 16, bias=True)
+    problem.x[:, :4], problem.weight[:, :4] = np.eye(4), 0
+    problem.weight[[0, 9, 17, 29], range(4)] = 40
+    assert_close(run(problem, engine="triton", bias=True), dense(problem))
+
+
+def test_hundreds_of_tiles_join_under_one_shift():
+    generator = np.random.default_rng(0)
+    values, shifts = generator.random((150, 2, 3)), generator.integers(-2, 2, (150, 3))
+    shifts[140, 0], least = 5, np.array([0, 0, 9])
+    arrays = (values.reshape(-1, 3).repeat(8, 0), values.sum(1) * 8, shifts, least)
+    joined = join_tiles(*(torch.tensor(a, device=DEVICE).float() for a in arrays), 16)
+    assert joined.shift.tolist() == [5, 1, 9]
+    expected = (values * np.exp(shifts - [5, 1, 9])[:, None]).reshape(-1, 3).repeat(8, 0)
+    for row in range(3):
+        assert_close(joined.values[:, row], expected[:, row])
+        assert_close(joined.total[row], expected[:, row].sum())
 
 
 def write_by_another_optimizer(head, weight):

@@ -218,6 +218,19 @@ def test_bad_input(x, y, kind, message):
         ShardedSoftmaxHead(300, 16, margin=ArcFace()).to(DEVICE)(on_device(x), on_device(y))
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", ["bias", "adaface"])
+@pytest.mark.parametrize("label", [300, -(2**63), 2**40, float("nan")])
+def test_a_bad_label_on_a_gpu_raises_from_its_own_call(label, name, engine, monkeypatch):
+    monkeypatch.setattr("mpsoftmax.torch.batch.reading_waits", lambda _: True)
+    problem = make_problem(3, 300, 16, **SETTINGS[name])
+    head = make_head(problem, engine=engine, sample_rate=0.2, **SETTINGS[name])
+    before = {key: value.clone() for key, value in head.state_dict().items()}
+    with pytest.raises(ValueError, match=f"label {label} in row 1"):
+        head(on_device(problem.x), on_device(np.array([0, label, 7])))
+    torch.testing.assert_close(dict(head.state_dict()), before, rtol=0, atol=0)
+
+
 def test_input_on_another_device():
     with pytest.raises(ValueError, match="embeddings are on meta"):
         ShardedSoftmaxHead(9, 4)(torch.ones(1, 4, device="meta"), torch.tensor([0]))
