@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -135,45 +136,49 @@ def checked(results: tuple, expected: list[np.ndarray], limit: float) -> list[fl
     return errors
 
 
-def run_contender(name: str, steps: int) -> dict:
-    """In a child process. The exact loss and embedding gradient come on standard input."""
-    step, row = CPU_CONTENDERS[name](), {"head": name}
-    if results := step():
-        row["errors"] = checked(results, [np.array(a) for a in json.load(sys.stdin)], 1e-4)
-    times = []
-    for _ in range(steps):
-        mx.nd.waitall()
+def serve(name: str) -> None:
+    """In a child process: check a step against the first line of input, then time one a line."""
+    step, expected = CPU_CONTENDERS[name](), [np.array(a) for a in json.loads(input())]
+    results = step()
+    mx.nd.waitall()
+    print(json.dumps({"errors": checked(results, expected, 1e-4)} if results else {}), flush=True)
+    for _ in sys.stdin:
         started = time.perf_counter()
         step()
         mx.nd.waitall()
-        times.append(round(time.perf_counter() - started, 3))
-    status = Path("/proc/self/status").read_text()
-    peak = int(status.split("VmHWM:")[1].split()[0]) / 2**20
-    return {
-        **row,
-        "seconds": statistics.median(times),
-        "range": [min(times), max(times)],
-        "peak_gib": round(peak, 2),
-    }
+        print(round(time.perf_counter() - started, 3), flush=True)
+
+
+def ask(child: subprocess.Popen, line: str = ""):
+    print(line, file=child.stdin, flush=True)
+    if not (answer := child.stdout.readline()):
+        raise SystemExit(f"{child.args[-1]} stopped")
+    return json.loads(answer)
+
+
+def peak_gib(child: subprocess.Popen) -> float:
+    status = Path(f"/proc/{child.pid}/status").read_text()
+    return round(int(status.split("VmHWM:")[1].split()[0]) / 2**20, 2)
 
 
 def run_cpu(steps: int) -> dict:
     x, labels = inputs(CPU_BATCH, CPU_CLASSES)
     weight = make_head(CPU_CLASSES, CPU_CONTEXTS).get_weight()
     expected = json.dumps([a.tolist() for a in dense_step(x, labels, weight, MARGIN)[:2]])
-    rows = []
-    for name in CPU_CONTENDERS:
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.gluon_head",
-            "cpu",
-            f"--steps={steps}",
-            "--child",
-            name,
+    command = [sys.executable, "-m", "benchmarks.gluon_head", "cpu", "--child"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        children = [
+            stack.enter_context(subprocess.Popen([*command, name], **pipes))
+            for name in CPU_CONTENDERS
         ]
-        rows.append(json.loads(subprocess.check_output(command, input=expected, text=True)))
-        print(rows[-1], flush=True)
+        rows = [{"head": child.args[-1], **ask(child, expected)} for child in children]
+        # A shared machine's speed drifts by tens of percent, so the contenders take turns.
+        rounds = [[ask(child) for child in children] for _ in range(steps)]
+        for row, child, times in zip(rows, children, zip(*rounds)):
+            spread = [min(times), max(times)]
+            row.update(seconds=statistics.median(times), range=spread, peak_gib=peak_gib(child))
+    print(*rows, sep="\n")
     return {"cores": os.cpu_count(), "mxnet": mx.__version__, "steps": steps, "rows": rows}
 
 
@@ -219,12 +224,12 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("where", choices=["cpu", "triton"])
-    parser.add_argument("--steps", type=int, default=9, help="on the CPU")
+    parser.add_argument("--steps", type=int, default=15, help="on the CPU")
     parser.add_argument("--output", type=Path, help="JSON file for the figures")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        print(json.dumps(run_contender(args.child, args.steps)))
+        serve(args.child)
         return
     results = run_cpu(args.steps) if args.where == "cpu" else run_triton()
     if args.output:
