@@ -224,7 +224,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("where", choices=["cpu", "triton"])
-    parser.add_argument("--steps", type=int, default=15, help="on the CPU")
+    parser.add_argument("--steps", type=int, default=25, help="on the CPU")
     parser.add_argument("--output", type=Path, help="JSON file for the figures")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()

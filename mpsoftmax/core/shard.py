@@ -84,6 +84,10 @@ class Shard:
             call.exponential_bytes(block) for call in self._calls for block in call.kept
         )
 
+    def room_to_keep(self, call: Call, block: range) -> Array:
+        """For exponentials that wait for the backward pass."""
+        return self.matrix(len(block), call.x.shape[0], call.dtype)
+
     def scan(self, call: Call, sums: Sums, *, pull: bool, keep: bool) -> Iterator[None]:
         """Fill `sums`, yielding after each block so that a caller can serve devices in turn."""
         space, batch = Workspace(self.matrix), call.x.shape[0]
@@ -91,7 +95,7 @@ class Shard:
         for block in call.blocks:
             spare -= call.exponential_bytes(block)
             if spare >= 0:
-                out = self.matrix(len(block), batch, call.dtype)
+                out = self.room_to_keep(call, block)
             else:
                 out = space.get("exponentials", block, batch, call.dtype)
             rows = self.operand_rows(call, block, space)

@@ -13,7 +13,8 @@ from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.shard import Shard, in_turn
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.ndarray_ops import NDArrayOps
+from mpsoftmax.gluon.host_shard import HostShard
+from mpsoftmax.gluon.ndarray_ops import NDArrayOps, is_gpu
 from mpsoftmax.gluon.parameter import ShardParameter
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ class Piece:
 
     @staticmethod
     def make_shard(device: Any, classes: range, options: Options, share: float) -> Shard:
-        return Shard(NDArrayOps(device), classes, options, share)
+        kind = Shard if is_gpu(device) else HostShard
+        return kind(NDArrayOps(device), classes, options, share)
 
     def __init__(self, store: ShardStore, ctx: mx.Context, shard: Shard, name: str) -> None:
         self.store, self.ctx, self.shard = store, ctx, shard

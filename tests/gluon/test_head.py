@@ -126,6 +126,16 @@ def test_keeps_no_more_than_the_budget(budget, monkeypatch):
     assert sizes.count((256, 16)) == 2 * (budget // (256 * 16 * 4) + 2)
     assert max(shape[0] for shape in sizes) == 256
 
+    # The next call keeps its exponentials in the same arrays, if its batch is as large.
+    sizes.clear()
+    backward(head, problem, ctx)
+    assert_close(stored_gradient(head), dense(problem, **ARCFACE).weight)
+    assert sizes.count((256, 16)) == 2 * 2
+    smaller = problem._replace(x=problem.x[:9], y=problem.y[:9], upstream=problem.upstream[:9])
+    monkeypatch.setattr("mpsoftmax.gluon.ndarray_ops.CPU_BLOCK_ELEMENTS", 9 * 256)
+    backward(head, smaller, ctx)
+    assert_close(stored_gradient(head), dense(smaller, **ARCFACE).weight)
+
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_shard_past_the_array_limit_is_several_arrays(engine, monkeypatch, tmp_path):
