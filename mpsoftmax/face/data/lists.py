@@ -121,10 +121,13 @@ def _scan_people(path: Path, rows: Rows) -> Scan:
     return Scan("people", *renumber(labels), names.ends, names.text, notes)
 
 
-def locate_images(path: Path, paths: Strings, folder: Path | None) -> ImageFiles:
+def locate_images(
+    path: Path, paths: Strings, folder: Path | None, flag: str = "--images"
+) -> ImageFiles:
     """Find where a list's paths start: in `folder`, else beside the list or one folder down.
 
     Absolute paths from another machine lose as little of their common start as it takes.
+    Errors name `flag` as the way to give `folder`.
     """
     places = np.unique(np.linspace(0, len(paths.ends) - 1, _PROBES).astype(int))
     probes = [paths[place] for place in places]
@@ -145,11 +148,11 @@ def locate_images(path: Path, paths: Strings, folder: Path | None) -> ImageFiles
         roots = [root for root in below if holds_images(root, prefix)]
         if len(roots) > 1:
             raise ValueError(
-                f"the images of {path} may be in {roots[0]} or {roots[1]}; choose with --images"
+                f"the images of {path} may be in {roots[0]} or {roots[1]}; choose with {flag}"
             )
         if roots:
             return ImageFiles(str(roots[0]), paths, prefix)
     raise ValueError(
         f"the images of {path}, such as {probes[0]}, are not in {base}; "
-        "give their folder with --images"
+        f"give their folder with {flag}"
     )

@@ -40,7 +40,8 @@ def open_scorers(config: FaceConfig) -> dict[str, Scorer]:
         )
     for name in config.pairs:
         file = _find_pairs(name, config.data)
-        pairs = read_pairs(file, config.pair_images and Path(config.pair_images).expanduser())
+        folder = config.pair_images and Path(config.pair_images).expanduser()
+        pairs = read_pairs(file, folder, "--pair-images")
         scorers[name if file.stem in scorers else file.stem] = partial(_accuracy, pairs, size)
     return scorers
 

@@ -23,12 +23,12 @@ class _Pair(NamedTuple):
     same: bool
 
 
-def read_pair_list(path: Path, folder: Path | None) -> tuple[list[str], list[bool]]:
+def read_pair_list(path: Path, folder: Path | None, flag: str) -> tuple[list[str], list[bool]]:
     """The image files, two for each pair, and whether each pair is one person."""
     pairs = _read_pairs(path)
     if not pairs:
         raise ValueError(f"{path} holds no pairs: its lines should be {_FORMS}")
-    images = _locate(path, [name for pair in pairs.values() for name in pair[:2]], folder)
+    images = _locate(path, [name for pair in pairs.values() for name in pair[:2]], folder, flag)
     files = [images.name(index) for index in range(2 * len(pairs))]
     lines = list(pairs)
     for index, file in enumerate(files):
@@ -78,10 +78,10 @@ def _count(fields: list[str]) -> int:
     return math.prod(_number(word) or 0 for word in words) if len(words) <= 2 else 0
 
 
-def _locate(path: Path, names: list[str], folder: Path | None) -> ImageFiles:
+def _locate(path: Path, names: list[str], folder: Path | None, flag: str) -> ImageFiles:
     def ending_in(suffix: str) -> ImageFiles:
         paths = Strings.join(name if _is_image(name) else name + suffix for name in names)
-        return locate_images(path, paths, folder)
+        return locate_images(path, paths, folder, flag)
 
     try:
         return ending_in(".jpg")

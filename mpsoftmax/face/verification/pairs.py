@@ -22,7 +22,7 @@ class Pairs:
     same: np.ndarray
 
 
-def read_pairs(file: str | Path, images: str | Path | None = None) -> Pairs:
+def read_pairs(file: str | Path, images: str | Path | None = None, flag: str = "--images") -> Pairs:
     """A list's paths start at `images`: by default its own folder, or one folder down."""
     file = Path(file)
     sources: Sequence[bytes | str]
@@ -30,7 +30,7 @@ def read_pairs(file: str | Path, images: str | Path | None = None) -> Pairs:
         sources, same = read_bin(file)
         names = [f"image {index} of {file}" for index in range(len(sources))]
     else:
-        names, same = read_pair_list(file, None if images is None else Path(images))
+        names, same = read_pair_list(file, None if images is None else Path(images), flag)
         sources = names
     if len(same) < FOLDS:
         raise ValueError(f"{file} has {len(same)} pairs, but {FOLDS} folds need at least {FOLDS}")

@@ -139,6 +139,7 @@ def test_an_existing_run_is_kept_until_a_sound_one_replaces_it(train, refusal):
     ("flags", "message"),
     [
         ("--no-cpu --gpus 256", "needs 256 GPUs"),
+        ("--pairs pairs.txt --pair-images faces/p0", "give their folder with --pair-images"),
         ("--gpus 8", "batch_size is 12, but BatchNorm needs 2 images on each of the 8"),
         ("--gpus 10 --batch-size 20", "9 classes"),
         ("--data nowhere", "nowhere does not exist"),
