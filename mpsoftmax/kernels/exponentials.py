@@ -40,8 +40,8 @@ _MINUS_INFINITY_BITS = tl.constexpr(-(1 << 23))
 
 
 def has_hopper_features(device: torch.device) -> bool:
-    """Tensor descriptors, and 225 KiB of shared memory for a block."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    """On later cards, the same tiling would need more shared memory than they have."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def choose_tiling(dtype: str, hopper: bool) -> Tiling:

@@ -1,0 +1,45 @@
+"""Compiles the forward kernel for a card that is not here, and prints its shared memory in bytes.
+
+python -m tests.kernels.compile_worker CAPABILITY
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from mpsoftmax.kernels import exponentials
+
+
+def shared_bytes(capability, dtype, element):
+    torch.cuda.get_device_capability = lambda _: divmod(capability, 10)
+    hopper = exponentials.has_hopper_features(torch.device("cuda"))
+    rows, classes, depth, warps, stages, descriptors = exponentials.choose_tiling(dtype, hopper)
+    tiles = {"x": [rows, depth], "weight": [classes, depth], "out": [classes // 2, rows]}
+    constants = {
+        "WIDTH": 512, "STRIDE": 512, "ROWS": rows, "CLASSES": classes, "DEPTH": depth,
+        "DESCRIPTORS": descriptors, "SHIFT_STEP": 64,
+    }  # fmt: skip
+    types = {
+        **{
+            name: f"tensordesc<{element}{tile}>" if descriptors else f"*{element}"
+            for name, tile in tiles.items()
+        },
+        **dict.fromkeys(("totals", "shifts", "offsets"), "*fp32"),
+        "targets": "*i64",
+        **dict.fromkeys(("batch", "count", "first_class", "out_stride"), "i32"),
+        **dict.fromkeys(("floor", "lift"), "fp32"),
+        **dict.fromkeys(constants, "constexpr"),
+    }
+    # Only aligned loads are pipelined, which is what takes shared memory.
+    aligned = {(i,): [["tt.divisibility", 16]] for i, t in enumerate(types.values()) if "*" in t}
+    source = ASTSource(exponentials._exponentials, types, constants, aligned)
+    options = {"num_warps": warps, "num_stages": stages}
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options).metadata.shared
+
+
+if __name__ == "__main__":
+    for names in (("bfloat16", "bf16"), ("float32", "fp32")):
+        print(shared_bytes(int(sys.argv[1]), *names))
