@@ -12,6 +12,9 @@ from mpsoftmax.gluon.compat import mx
 nn = mx.gluon.nn
 
 _STORED_NAMES = {"gamma": "weight", "beta": "bias", "alpha": "weight"}
+# MXNet caches CPU BatchNorm kernels by shape and epsilon. With AVX-512 it crashes in inference when
+# vectors get the kernel of equally wide 1×1 maps, so their epsilon differs in its last bits.
+_FLAT_EPSILON = layers.NORM_EPSILON * (1 + 2**-22)
 
 
 class _TrainablePReLU(mx.gluon.nn.PReLU):
@@ -93,7 +96,8 @@ def _build(layer: layers.Layer, prefix: str, prelu: type) -> Any:
         case layers.Dense():
             return nn.Dense(layer.outputs, use_bias=layer.bias, prefix=prefix)
         case layers.Norm():
-            norm = nn.BatchNorm(epsilon=layers.NORM_EPSILON, prefix=prefix)
+            epsilon = _FLAT_EPSILON if layer.flat else layers.NORM_EPSILON
+            norm = nn.BatchNorm(epsilon=epsilon, prefix=prefix)
             if not layer.learn_scale:  # scale=False would also ignore a loaded scale.
                 norm.gamma.grad_req = "null"
             return norm

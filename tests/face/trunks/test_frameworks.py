@@ -29,6 +29,13 @@ def test_embeddings_match_the_reference_and_leave_the_weights_alone(model, build
     assert all(np.array_equal(saved.weights[name], model.weights[name]) for name in model.weights)
 
 
+@pytest.mark.parametrize("name", ["iresnet18", "mobilefacenet"])
+def test_an_embedding_as_wide_as_a_last_map_of_one_pixel(name):
+    model = trained_looking(name, 512, (16, 16))
+    pixels = pixels_for(model)
+    assert relative_error(hybridized(model).embed(pixels), reference.embed(model, pixels)) < 1e-5
+
+
 def test_a_training_step_is_the_same_in_both_frameworks(model):
     # In float32, rounding moves activations across zero, where the gradient jumps.
     pixels = pixels_for(model, rows=6).astype(np.float64)
