@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from mpsoftmax import __version__
-from mpsoftmax.run.errors import USER_ERRORS, error_line
+from mpsoftmax.run.errors import TRACEBACK_SWITCH, USER_ERRORS, error_line
 
 # Each module has add_arguments(parser) and run(args). Only the one asked for is imported, so
 # a command needs no other command's requirements.
@@ -26,6 +26,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="mpsoftmax",
         description="Train classifiers whose last layer is too big for one device.",
+        epilog=f"Set {TRACEBACK_SWITCH}=1 to see the traceback behind an error's message.",
     )
     parser.add_argument("--version", action="version", version=f"mpsoftmax {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -1,8 +1,11 @@
 """Which exceptions are the user's to fix, and so are shown as one line with no traceback."""
 
+import os
 import sys
+import traceback
 
 USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
+TRACEBACK_SWITCH = "MPSOFTMAX_TRACEBACK"
 
 # The `face` and `text` extras both bring these.
 _MODULES_OF_JOBS = "charset_normalizer matplotlib tensorboard"
@@ -28,7 +31,20 @@ def describe(error: BaseException) -> str:
 
 
 def error_line(error: BaseException) -> str:
-    return f"mpsoftmax: error: {describe(error)}"
+    """What to print for `error`: one line, below its traceback if that is wanted."""
+    line = f"mpsoftmax: error: {describe(error)}"
+    if os.environ.get(TRACEBACK_SWITCH, "0") not in ("", "0") or _is_bug(error):
+        return "".join(traceback.format_exception(error)) + line
+    return line
+
+
+def _is_bug(error: BaseException) -> bool:
+    """Bad input is refused by a `raise` statement. `None + 1` and its like have none."""
+    if not isinstance(error, ValueError | TypeError):
+        return not isinstance(error, (*USER_ERRORS, KeyboardInterrupt))
+    frames = traceback.extract_tb(error.__traceback__)
+    source = frames[-1].line if frames else None
+    return bool(source) and not str(source).startswith("raise")
 
 
 def lost(what: str) -> str:

@@ -3,12 +3,11 @@
 import os
 import sys
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from mpsoftmax.run.errors import USER_ERRORS, error_line
+from mpsoftmax.run.errors import error_line
 
 # MPICH, Intel MPI and srun set the first, and Open MPI the second.
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -42,8 +41,6 @@ def aborting_on_error() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not isinstance(error, (*USER_ERRORS, KeyboardInterrupt)):
-            traceback.print_exc()
         print(f"\n{error_line(error)} (rank {comm.rank})", file=sys.stderr, flush=True)
         time.sleep(0.5)  # mpiexec drops output that is still on its way.
         comm.Abort(1)
