@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from mpsoftmax.run import folder, settings, start
+from mpsoftmax.run.bars import progress_bar
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.files import write_text
 from mpsoftmax.run.job import Job, Outcome
@@ -52,8 +52,9 @@ class _Loop:
         elif progress.evaluated == progress.step:
             self._save_models()  # The run may have died between its checkpoint and these.
         stack.enter_context(logging_redirect_tqdm())
-        with tqdm(
-            total=self.plan.steps, initial=progress.step, unit="step", disable=not self.leads
+        style = {"initial": progress.step, "unit_scale": False, "delay": 0, "leave": True}
+        with progress_bar(
+            "training", self.plan.steps, "step", disable=not self.leads, **style
         ) as self.bar:
             if number := self._steps(stop):
                 self._save()
