@@ -87,3 +87,21 @@ def test_a_split_without_text_is_named(tmp_path, saved, message):
     (tmp_path / "valid.txt").write_bytes(saved)
     with pytest.raises(ValueError, match=message):
         read_corpus(str(tmp_path))
+
+
+@pytest.mark.parametrize("broken", [b"\xc3", b"\xe9", b"\x81", b"\xe2\x80"])
+@pytest.mark.parametrize("after", [b"", b" and more\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_broken_utf8_character_is_named_by_its_offset(tmp_path, broken, after, encoding):
+    write(tmp_path, PLAIN)
+    before = TEXT.encode(encoding)
+    (tmp_path / "valid.txt").write_bytes(before + broken + after)
+    with pytest.raises(ValueError, match=rf"valid.txt .* byte offset {len(before)} \(line 3\)"):
+        read_corpus(str(tmp_path))
+
+
+def test_windows_1252_that_is_utf8_by_chance_in_one_place_is_read(tmp_path):
+    write(tmp_path, PLAIN)
+    text = "„weiß“ " + "schön grün " * 9
+    (tmp_path / "train.txt").write_text(text, "cp1252")
+    assert read_corpus(str(tmp_path))["train"] == [*text.split(), "<eos>"]
