@@ -11,6 +11,7 @@ from mpsoftmax.lm.corpus import END, UNKNOWN
 from mpsoftmax.lm.model import EMBEDDING, LAYER_ARRAYS, Spec, Weights
 from mpsoftmax.lm.text import PADDING, Batch, Split, Vocabulary
 from mpsoftmax.run.devices import Devices
+from mpsoftmax.run.dropout import seeded_dropout
 from mpsoftmax.run.gluon import GluonLearner
 
 # isort: split
@@ -33,11 +34,11 @@ class GluonVocabulary(Vocabulary):
 
 
 class _Layers(mx.gluon.HybridBlock):
-    """Not one deep LSTM: on the CPU, MXNet silently leaves out the dropout between its layers."""
+    """Not one deep LSTM, whose dropout MXNet leaves out on the CPU and does not seed on GPUs."""
 
     def __init__(self, count: int, width: int, dropout: float) -> None:
         super().__init__()
-        self._dropout = dropout
+        self.dropout = seeded_dropout(dropout)
         with self.name_scope():
             self.layers = [mx.gluon.rnn.LSTM(width, input_size=width) for _ in range(count)]
         for layer in self.layers:
@@ -46,8 +47,8 @@ class _Layers(mx.gluon.HybridBlock):
     def hybrid_forward(self, F: Any, x: Any, state: list[Any]) -> tuple[Any, list[Any]]:
         after = []
         for number, layer in enumerate(self.layers):
-            if number and self._dropout:
-                x = F.Dropout(x, self._dropout)
+            if number:
+                x = self.dropout(x)
             x, pair = layer(x, [part.expand_dims(0) for part in state[2 * number : 2 * number + 2]])
             after += [F.stop_gradient(part).squeeze(0) for part in pair]
         return x, after
@@ -57,7 +58,12 @@ class Trunk(gluonnlp.model.train.StandardRNN):
     """It leaves decoding to the head. With tied weights it takes the head's vectors, not words."""
 
     def _get_embedding(self) -> Any:
-        return mx.gluon.nn.Dropout(self._dropout) if self._tie_weights else super()._get_embedding()
+        embedding = mx.gluon.nn.HybridSequential()
+        with embedding.name_scope():
+            if not self._tie_weights:
+                embedding.add(mx.gluon.nn.Embedding(self._vocab_size, self._embed_size))
+            embedding.add(seeded_dropout(self._dropout))
+        return embedding
 
     def _get_encoder(self) -> Any:
         return _Layers(self._num_layers, self._hidden_size, self._dropout)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from mpsoftmax.run.settings import setting
 
@@ -40,6 +41,9 @@ class RunConfig:
     epochs: float | None = setting(None, "length of the run in epochs", above=0, replaces="steps")
     steps: int | None = setting(None, "length of the run in steps", least=1, replaces="epochs")
 
+    optimizer: str = setting(
+        "sgd", "for the trunk and the head", choices=("sgd", "adamw"), kw_only=True
+    )
     lr: float = setting(0.1, "peak learning rate", least=0)
     momentum: float = setting(0.9, "of SGD", least=0, most=1)
     weight_decay: float = setting(5e-4, "on every trained weight", least=0)
@@ -69,6 +73,13 @@ class RunConfig:
     def cpu_will_do(self) -> bool:
         """Whether the run is small enough to fall back to the CPU unasked."""
         return False
+
+    def resumed(self, started: Any) -> Any:
+        """The config for going on from a checkpoint. `started` is the run's stored config.
+
+        A job clears the keys that only name its first weights, whose files may be gone by now.
+        """
+        return self
 
     def total_steps(self, batches_per_epoch: int) -> int:
         return self.steps or math.ceil((self.epochs or 0) * batches_per_epoch / self.accumulate)

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpsoftmax import ShardedTrainer
+from mpsoftmax.gluon.adamw import AdamW
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.parameter import ShardParameter
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.job import Outcome
+from mpsoftmax.run.loss_scale import LossScale
 from mpsoftmax.run.state import TrunkState, step_seed
 
 
@@ -47,7 +50,7 @@ class GluonLearner:
         self.comm: Any = devices.team if devices.world_size > 1 else None
         # Recurrent state: for each context, an array with its rows of the batch on axis 0.
         self.carried: dict[str, list[Any]] = {}
-        self._steps = 0
+        self._steps, self._loss_scale = 0, LossScale()
         if config.deterministic:
             os.environ.update(MXNET_CUDNN_AUTOTUNE_DEFAULT="0", MXNET_ENFORCE_DETERMINISM="1")
 
@@ -60,10 +63,13 @@ class GluonLearner:
                 self._accumulating += [p for p in parameters if p.grad_req != "null"]
         for parameter in self._accumulating:
             parameter.grad_req = "add"
-        sgd = {"learning_rate": config.lr, "momentum": config.momentum, "wd": config.weight_decay}
-        if self.precision == "float16":
-            sgd["multi_precision"] = True
-        self._trainer = ShardedTrainer([trunk, head], "sgd", sgd, skip_nonfinite=True)
+        settings = {"learning_rate": config.lr, "wd": config.weight_decay}
+        settings["multi_precision"] = self.precision == "float16"
+        if config.optimizer == "adamw":
+            optimizer = AdamW(**settings)
+        else:
+            optimizer = mx.optimizer.SGD(momentum=config.momentum, **settings)
+        self._trainer = ShardedTrainer([trunk, head], optimizer, skip_nonfinite=True)
 
     def losses(self, batch: Any) -> list[Any]:
         """Each context's per-sample losses. Autograd is recording."""
@@ -82,19 +88,23 @@ class GluonLearner:
             mx.random.seed(step_seed(self._config.seed, self._steps, self._devices.rank))
         self._steps += 1
         sums, samples, trainer = [], sum(map(self.samples, batches)), self._trainer
+        scale = self._loss_scale.factor
         for batch in batches:
             with mx.autograd.record():
                 losses = self.losses(batch)
-            mx.autograd.backward(losses)
+                scaled = losses if scale == 1 else [loss * scale for loss in losses]
+            mx.autograd.backward(scaled)
             sums += [loss.astype("float32", copy=False).sum() for loss in losses]
         trainer.set_learning_rate(lr)
         trainer.allreduce_grads()
         if self._config.clip_norm is not None:
-            trainer.clip_grad_norm(self._config.clip_norm * samples, shards=self.clips_head)
-        trainer.update(samples)
+            trainer.clip_grad_norm(self._config.clip_norm * samples * scale, shards=self.clips_head)
+        trainer.update(samples * scale)
         for parameter in self._accumulating:
             parameter.zero_grad()
         skipped = trainer.skipped
+        if self.precision == "float16":
+            self._loss_scale.update(overflowed=skipped is not None)
         if skipped is not None:
             self._set_carried(
                 {name: np.nan_to_num(a, True, 0, 0, 0) for name, a in self._host_carried().items()}
@@ -123,6 +133,7 @@ class GluonLearner:
         self._trainer.load_states(directory / "trainer")
         self._set_carried(state.carried)
         self._steps = state.values["steps"]
+        self._loss_scale = LossScale(**state.values.get("loss_scale", {}))
 
     def _parameters(self) -> tuple[dict[str, Any], list[Any]]:
         """The trunk's trained parameters by their place in it, and those without a gradient."""
@@ -141,7 +152,7 @@ class GluonLearner:
             {name: p.data(self.ctx[0]).asnumpy() for name, p in weights.items()},
             [[p.data(context).asnumpy() for p in statistics] for context in self.ctx],
             self._host_carried(),
-            {"steps": self._steps},
+            {"steps": self._steps, "loss_scale": asdict(self._loss_scale)},
         )
 
     def _host_carried(self) -> dict[str, np.ndarray]:

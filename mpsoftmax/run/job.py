@@ -45,6 +45,8 @@ class Plan:
     # JSON values that a resumed run must share with its checkpoint: sizes of the data and model.
     fixed: dict[str, Any]
     evaluates_untrained: bool = True
+    # Of the data behind the score that picks the best model. Other data's scores do not compare.
+    validation_checksum: int | None = None
 
     def best_step(self, scores: Scores) -> int | None:
         """The last of the best evaluations after step 0."""

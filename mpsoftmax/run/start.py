@@ -16,7 +16,7 @@ from mpsoftmax.run.job import Job
 from mpsoftmax.run.progress import Progress
 
 # The place in the data and the optimizer's state mean something else if one of these changes.
-_FIXED_KEYS = ("seed", "batch_size", "accumulate", "momentum", "weight_decay")
+_FIXED_KEYS = ("seed", "batch_size", "accumulate", "optimizer", "momentum", "weight_decay")
 
 
 class Request(NamedTuple):
@@ -83,7 +83,7 @@ def _check_processes(job: Job, fixed: dict[str, Any], devices: Devices) -> None:
 
 
 def _check_resumable(output: Path, job: Job, fixed: dict[str, Any], values: dict[str, Any]) -> None:
-    for key, before in values["fixed"].items():
+    for key, before in ({"optimizer": "sgd"} | values["fixed"]).items():  # Older runs name none.
         if fixed.get(key) != before:
             raise ValueError(
                 f"cannot resume {output}: its {key} is {before}, and this run's is {fixed.get(key)}"

@@ -16,12 +16,21 @@ from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.job import Outcome
 from mpsoftmax.run.state import TrunkState, step_seed
-from mpsoftmax.torch import ShardSGD, StepGuard, clip_grad_norm_, load_optimizer, save_optimizer
+from mpsoftmax.torch import (
+    ShardAdamW,
+    ShardSGD,
+    StepGuard,
+    clip_grad_norm_,
+    load_optimizer,
+    save_optimizer,
+)
 from mpsoftmax.torch.states import to_host
 
 # Each rank keeps its own running statistics. PyTorch 2.13 renamed the switch.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 _OWN_BUFFERS: Any = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
+_TRUNK_OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}
+_HEAD_OPTIMIZERS = {"sgd": ShardSGD, "adamw": ShardAdamW}
 
 
 def _precision(asked: str, on_gpu: bool) -> str:
@@ -56,20 +65,23 @@ class TorchLearner:
             self._no_sync = forward.no_sync
         self.forward = torch.compile(forward, dynamic=False) if config.compile else forward
 
-        sgd: Any = {"lr": config.lr, "momentum": config.momentum}
-        sgd["weight_decay"] = config.weight_decay
+        settings: Any = {"lr": config.lr, "weight_decay": config.weight_decay}
+        if config.optimizer == "sgd":
+            settings["momentum"] = config.momentum
         self._trained = [p for p in trunk.parameters() if p.requires_grad]
         self._optimizers = {
-            "trunk_optimizer": torch.optim.SGD(self._trained, fused=True, **sgd),
-            "head_optimizer": self.head_optimizer(**sgd),
+            "trunk_optimizer": _TRUNK_OPTIMIZERS[config.optimizer](
+                self._trained, fused=True, **settings
+            ),
+            "head_optimizer": self.head_optimizer(**settings),
         }
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "float16")
         self._guard = StepGuard(
             [trunk, head], self._optimizers.values(), scaler=self._scaler, clip=self._clip
         )
 
-    def head_optimizer(self, **sgd: Any) -> torch.optim.Optimizer:
-        return ShardSGD(self.head, **sgd)
+    def head_optimizer(self, **settings: Any) -> torch.optim.Optimizer:
+        return _HEAD_OPTIMIZERS[self._config.optimizer](self.head, **settings)
 
     def loss(self, batch: Any) -> Tensor:
         """The batch's mean loss, through `forward` and `head`. Autocast is on."""
@@ -85,9 +97,10 @@ class TorchLearner:
         if self._rehearses:
             self._rehearse(batches)
         if self._dropout:
-            on_gpu = self._devices.on_gpu
-            reseed = torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed
-            reseed(step_seed(self._config.seed, self._steps, self._devices.rank))
+            seed = step_seed(self._config.seed, self._steps, self._devices.rank)
+            torch.default_generator.manual_seed(seed)
+            if self._devices.on_gpu:
+                torch.cuda.manual_seed(seed)
         self._steps += 1
         for optimizer in self._optimizers.values():
             optimizer.param_groups[0]["lr"] = lr

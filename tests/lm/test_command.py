@@ -48,7 +48,12 @@ def test_a_run_beats_the_unigram_model_and_either_framework_scores_it(command, t
 
 
 @pytest.mark.parametrize(
-    ("flags", "ranks"), [("--momentum 0.5 --schedule step", 2), ("--no-tied --accumulate 2", 1)]
+    ("flags", "ranks"),
+    [
+        ("--momentum 0.5 --schedule step", 2),
+        ("--no-tied --accumulate 2", 1),
+        ("--optimizer adamw --lr 0.01 --weight-decay 0.5", 2),
+    ],
 )
 def test_both_frameworks_follow_the_same_losses(command, tiny, flags, ranks):
     flags = f"{tiny} --steps 14 --lr 5 {flags}"
@@ -62,9 +67,10 @@ def test_both_frameworks_follow_the_same_losses(command, tiny, flags, ranks):
     assert other["test_perplexity"] == pytest.approx(gluon["test_perplexity"], rel=1e-4)
 
 
+@pytest.mark.parametrize("optimizer", ["", "--optimizer adamw --lr 0.01"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_a_resumed_run_goes_on_bit_for_bit(command, tiny, framework):
-    flags = f"{tiny} {framework} --dropout 0.3 --schedule step --validate-every 5"
+def test_a_resumed_run_goes_on_bit_for_bit(command, tiny, framework, optimizer):
+    flags = f"{tiny} {framework} {optimizer} --dropout 0.3 --schedule step --validate-every 5"
     whole = command(f"{flags} --steps 8 --output whole")
     command(f"{flags} --steps 5 --output parts")
     resumed = command("--resume parts --steps 8")

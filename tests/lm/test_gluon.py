@@ -1,4 +1,5 @@
 import argparse
+import json
 
 import numpy as np
 import pytest
@@ -49,3 +50,14 @@ def test_there_is_dropout_between_the_layers():
     with mx.autograd.record():
         training = encoder(x, state)[0].asnumpy()
     assert np.abs(training - encoder(x, state)[0].asnumpy()).max() > 0.01
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_no_dropout_is_left_to_cudnn_which_the_seed_does_not_reach(tied):
+    trunk = Trunk("lstm", 5, 8, 8, 2, 0.5, tied)
+    outputs = trunk(mx.sym.var("x"), [mx.sym.var(f"state{n}") for n in range(4)])[0]
+    nodes = json.loads(outputs.tojson())["nodes"]
+    dropouts, lstms = ([n["attrs"] for n in nodes if n["op"] == op] for op in ("Dropout", "RNN"))
+    assert len(dropouts) == 3 and [float(lstm["p"]) for lstm in lstms] == [0, 0]
+    # cuDNN has no dropout that shares a mask along axes.
+    assert all(one.get("cudnn_off") == "True" or one["axes"] == "(0,)" for one in dropouts)
