@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mpsoftmax.run import folder, mpi, settings
+from mpsoftmax.run import checkpoints, folder, mpi, settings
 from mpsoftmax.run.devices import Devices, choose_devices, under_torchrun
 from mpsoftmax.run.job import Job
 from mpsoftmax.run.signals import Stopped
@@ -37,15 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser, schema: type, default_config:
 def run(
     args: argparse.Namespace, schema: type, default_config: str,
     make_job: Callable[[Any, Devices], Job], describe: Callable[[dict[str, Any]], str],
+    resolve: Callable[[Any], Any] = lambda config: config,
 ) -> int:  # fmt: skip
-    """`make_job` may be sent to other processes. `describe` gives the job's lines of the result."""
+    """`make_job` may be sent to other processes. `describe` gives the job's lines of the result.
+
+    `resolve` may complete or refuse the config before the devices are chosen.
+    """
     with _sharing_failures():
         request = _request(args, schema, default_config)
+        request = request._replace(config=resolve(request.config))
         devices = choose_devices(request.config, request.config.cpu_will_do)
         if devices.rank == 0:
             folder.check_free(request.config.output, request.overwrite or request.resume)
-        if not (request.config.cpu_will_do or request.resume or args.config):
-            devices.say(f"No --config: using {default_config}, a recipe for a small data set.")
 
         from mpsoftmax.run.loop import train
 
@@ -76,7 +79,9 @@ def _request(args: argparse.Namespace, schema: type, default_config: str) -> Req
     file = settings.find_config(args.config or default_config)
     config = settings.load(schema, file, args)
     if args.resume is None:
-        return Request(config, file.stem, args.overwrite, False)
+        note = f"No --config: using {default_config}, a recipe for a small data set."
+        notes = () if config.cpu_will_do or args.config else (note,)
+        return Request(config, file.stem, args.overwrite, False, notes)
     output = Path(args.resume or config.output or folder.latest(file.stem)).expanduser()
     if args.resume and args.output and Path(config.output).resolve() != output.resolve():
         raise ValueError(f"a resumed run stays in {output}: copy it to {config.output} first")
@@ -86,7 +91,13 @@ def _request(args: argparse.Namespace, schema: type, default_config: str) -> Req
             config = replace(config, gpus=None)
     elif args.resume:
         raise ValueError(f"{output} is not a run: it has no {folder.CONFIG}")
-    return Request(replace(config, output=str(output)), file.stem, False, True)
+    given = config = replace(config, output=str(output))
+    if stored.is_file() and checkpoints.stored(output):
+        config = given.resumed(settings.load(schema, stored, argparse.Namespace()))
+    cleared = [
+        (key, value) for key, value in vars(given).items() if value and not getattr(config, key)
+    ]
+    return Request(config, file.stem, False, True, cleared=tuple(cleared))
 
 
 def _describe(summary: dict[str, Any], own: str) -> str:

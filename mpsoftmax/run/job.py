@@ -47,6 +47,9 @@ class Plan:
     evaluates_untrained: bool = True
     # Of the data behind the score that picks the best model. Other data's scores do not compare.
     validation_checksum: int | None = None
+    # Lines for the log, after its first. Those of `origin` tell where the first weights came from.
+    notes: tuple[str, ...] = ()
+    origin: tuple[str, ...] = ()
 
     def best_step(self, scores: Scores) -> int | None:
         """The last of the best evaluations after step 0."""

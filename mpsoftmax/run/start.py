@@ -24,6 +24,9 @@ class Request(NamedTuple):
     name: str  # For a folder under runs/, if the config names none.
     overwrite: bool
     resume: bool
+    notes: tuple[str, ...] = ()
+    # The keys that `RunConfig.resumed` has cleared. The stored config keeps their values.
+    cleared: tuple[tuple[str, Any], ...] = ()
 
 
 class Start(NamedTuple):
@@ -46,6 +49,8 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
     )
     progress = Progress()
     resuming = devices.from_first(request.resume and bool(stored(Path(config.output))))
+    for note in (*request.notes, *plan.notes, *(() if resuming else plan.origin)):
+        devices.say(note)
     if plan.evaluates_untrained and not resuming and (scores := devices.from_first(job.evaluate())):
         progress.scores[0] = scores
 
@@ -64,7 +69,7 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
     if resuming and (values := checkpoints.load(partial(_check_resumable, output, job, fixed))):
         progress = Progress.from_json(values["progress"])
         devices.say(f"Resuming {output} after step {progress.step:,}.")
-    together(devices.team, lambda: _write_config(job, output, devices) if leads else None)
+    together(devices.team, lambda: _write_config(job, request, output, devices) if leads else None)
     together(devices.team, partial(_check_shared, output))
     return Start(output, checkpoints, progress, fixed)
 
@@ -73,6 +78,7 @@ def _check_processes(job: Job, fixed: dict[str, Any], devices: Devices) -> None:
     """Each machine has read its own command line and its own copy of the data."""
     keys = [key.name for key in fields(RunConfig) if key.name not in ("output", "gpus")]
     mine = {**{key: getattr(job.config, key) for key in keys}, **fixed, **vars(job.plan)}
+    del mine["notes"], mine["origin"]
     if devices.framework == "gluon":
         mine["gpus"] = devices.count
     first, *others = devices.team.allgather(mine)
@@ -92,7 +98,7 @@ def _check_resumable(output: Path, job: Job, fixed: dict[str, Any], values: dict
         raise ValueError(f"{output} is at step {step}, past this run's {job.plan.steps} steps")
 
 
-def _write_config(job: Job, output: Path, devices: Devices) -> None:
+def _write_config(job: Job, request: Request, output: Path, devices: Devices) -> None:
     resolved = replace(
         job.config,
         output=str(output),
@@ -100,6 +106,7 @@ def _write_config(job: Job, output: Path, devices: Devices) -> None:
         gpus=devices.count,
         cpu=not devices.on_gpu,
         precision=job.learner.precision,
+        **dict(request.cleared),
     )
     write_text(output / folder.CONFIG, settings.dump(resolved))
     (output / folder.SUMMARY).unlink(missing_ok=True)  # Only a finished run has one.

@@ -56,12 +56,15 @@ class TorchLearner:
         torch.backends.cudnn.benchmark = not config.deterministic
         torch.backends.cudnn.deterministic = config.deterministic
 
-    def train(self, trunk: Any, head: Any, dropout: bool = False) -> None:
+    def train(self, trunk: Any, head: Any, dropout: bool = False, foreign: bool = False) -> None:
+        """A `foreign` trunk is the user's own, so a step may leave some of its parameters out."""
         self.trunk, self.head, self._dropout, config = trunk, head, dropout, self._config
         forward = trunk
         self._no_sync: Any = nullcontext
         if self._devices.world_size > 1:
-            forward = DistributedDataParallel(trunk, gradient_as_bucket_view=True, **_OWN_BUFFERS)
+            forward = DistributedDataParallel(
+                trunk, gradient_as_bucket_view=True, find_unused_parameters=foreign, **_OWN_BUFFERS
+            )
             self._no_sync = forward.no_sync
         self.forward = torch.compile(forward, dynamic=False) if config.compile else forward
 
