@@ -1,8 +1,13 @@
-"""The head as a Symbol graph whose shards are `ctx_group`s, for `mx.mod.Module`."""
+"""The head as a Symbol graph whose shards are `ctx_group`s, for `mx.mod.Module`.
+
+On GPUs, MXNet fuses neighbouring pointwise operators into one CUDA kernel, which asks three things
+of this graph. Fusion ignores groups, so `_border` stands on both sides of every edge between two.
+It pastes scalars into the kernel's source, so none may be NaN or infinite. And it rounds scalars
+and `floor` to float32, so labels go only through operators that it leaves alone.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +45,7 @@ class SymbolForm:
     def _spread(self, x: Any, pieces: range) -> list[Any]:
         """`x` in each piece's group, by a tree. Nodes without groups of their own would merge."""
         with mx.AttrScope(ctx_group=self._group(pieces)):
-            x = sym.identity(x)
+            x = _border(x)
         return [leaf for child in self._children(pieces) for leaf in self._spread(x, child)] or [x]
 
     def loss(self, data: Any, label: Any) -> Any:
@@ -55,6 +60,7 @@ class SymbolForm:
             for number, copy in enumerate(self._spread(x, everyone))
         ]
         with mx.AttrScope(ctx_group=self._group(everyone)):
+            # `stack` is this group's border.
             negs, raws, sums = (sym.stack(*parts, axis=1) for parts in zip(*reports, strict=True))
             raw = target = sym.sum(raws, axis=1)
             if options.margin is not None:
@@ -86,15 +92,15 @@ class SymbolForm:
         """Float64 classes or -1, 1 for each counted row, and NaN for each bad one or else 0."""
         num_classes, ignore_index = self._options.num_classes, self._options.ignore_index
         wide = sym.cast(label, "float64")
-        valid = (wide >= 0) * (wide < num_classes) * (wide == sym.floor(wide))
+        valid = (wide >= 0) * (wide < num_classes) * (wide % 1 == 0)
         counted = valid if ignore_index is None else valid * (wide != ignore_index)
         good = valid if ignore_index is None else counted + (wide == ignore_index)
         # A type holds every class if it holds the largest odd one.
         odd = (num_classes - 2) | 1
-        good = good * (sym.cast(sym.zeros_like(label) + odd, "float64") == odd)
+        good = good * (sym.cast(sym.maximum(sym.zeros_like(label), odd), "float64") == odd)
         classes = sym.where(counted, wide, -sym.ones_like(wide))
         counted, good = sym.cast(counted, "float32"), sym.cast(good, "float32")
-        poison = sym.where(good, sym.zeros_like(good), good * math.nan)
+        poison = sym.zeros_like(good) / good
         return sym.stop_gradient(classes), sym.stop_gradient(counted), sym.stop_gradient(poison)
 
     def _unit_rows(self, a: Any) -> Any:
@@ -120,11 +126,16 @@ class SymbolForm:
             logits = sym.FullyConnected(
                 x, **arrays, num_hidden=len(rows), no_bias="bias" not in arrays
             )
-            target = sym.stop_gradient(
-                sym.one_hot(sym.cast(classes - rows.start, "int64"), len(rows))
-            )
+            places = sym.broadcast_sub(classes, sym.full((1,), rows.start, "float64"))
+            target = sym.stop_gradient(sym.one_hot(sym.cast(places, "int64"), len(rows)))
             neg = _log_sum_exp(sym.where(target, target * FLOOR, logits))
-            return neg, sym.sum(logits * target, axis=1), sym.sum(logits, axis=1)
+            # A `sum` is a border already.
+            return _border(neg), sym.sum(logits * target, axis=1), sym.sum(logits, axis=1)
+
+
+def _border(a: Any) -> Any:
+    """A copy that is never fused, and whose gradient stays in its group as well."""
+    return sym.concat(a, dim=0)
 
 
 def _log_sum_exp(a: Any) -> Any:

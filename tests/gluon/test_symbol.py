@@ -67,6 +67,12 @@ def test_a_label_type_too_narrow_gives_nan_losses():
     assert np.isfinite(run_module(make_problem(4, 2048, 4), 2, "float16").losses).all()
 
 
+@pytest.mark.parametrize("label_type", ["float64", "int32", "int64"])
+def test_labels_of_other_types(label_type):
+    problem = make_problem(5, 10, 8)
+    assert_close(run_module(problem, 2, label_type), dense(problem))
+
+
 @pytest.mark.parametrize("options", [{"sample_rate": 0.5}, {"margin": AdaFace()}])
 def test_refuses_what_needs_state(options):
     head = make_head(make_problem(4, 10, 4), cpus(2), **options)
