@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 
 from mpsoftmax.gluon.compat import mx
@@ -15,6 +16,12 @@ _CPU_ONLY = re.compile(
     r"|_image_(adjust_lighting|flip_.*|random_.*)|_sample_unique_zipfian"
     r"|_sg_mkldnn_.*|khatri_rao"
 )
+# A GPU kernel steps through an array up to 2^24 elements at a time, counting in an int32.
+ELEMENT_LIMIT = 2**31 - 2**24
+# These count 28 bytes of workspace for each element in an int32. This size has run on a GPU.
+_SORTS, SORT_LIMIT = {"topk", "sort", "argsort"}, 74_000 * 1024
+# These are mshadow expressions, which count a row of 64 or more up to the next multiple of 32.
+_PADDING = {"Concat", "stack", "SliceChannel", "L2Normalization"}
 _INVOKE = mx.nd.register._imperative_invoke
 
 
@@ -29,7 +36,15 @@ def check_has_gpu_version(name):
     assert not _CPU_ONLY.fullmatch(name), f"{name} has no GPU version"
 
 
+def check_size(name, shape):
+    size, limit = math.prod(shape), SORT_LIMIT if name in _SORTS else ELEMENT_LIMIT
+    if name in _PADDING and shape and shape[-1] >= 64:
+        size += math.prod(shape[:-1]) * (-shape[-1] % 32)
+    assert size <= limit, f"{name} on a GPU cannot take the shape {shape}"
+
+
 def install(monkeypatch):
+    """Returns a list, which gets the name and the context of each operator that runs."""
     ran = []
 
     def invoke(handle, inputs, keys, values, out, *rest):
@@ -39,6 +54,8 @@ def install(monkeypatch):
         if name != "_copyto":
             assert len(contexts) <= 1, f"{name} mixes contexts: {contexts}"
             check_has_gpu_version(name)
+            for array in [*inputs, *outputs]:
+                check_size(name, array.shape)
         result = _INVOKE(handle, inputs, keys, values, out, *rest)
         results = result if isinstance(result, list | tuple) else [result]
         ran.append((name, [*results, *inputs][0].context))

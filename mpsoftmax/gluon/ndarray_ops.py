@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from mpsoftmax.core.ops import TINY_SQUARE, Array
-from mpsoftmax.core.partition import classes_per_block
+from mpsoftmax.core.partition import as_slice, blocks_of, classes_per_block
 from mpsoftmax.gluon.compat import mx
 
 nd = mx.nd
@@ -19,6 +19,8 @@ nd = mx.nd
 # a GPU wants few operators.
 CPU_BLOCK_ELEMENTS = 2**20
 GPU_BLOCK_ELEMENTS = 2**27
+# On a GPU, `topk` needs 28 bytes of workspace for each element, and counts them in an int32.
+TOP_K_ELEMENTS = 2**26
 
 
 class ElementwiseOps:
@@ -206,8 +208,12 @@ class NDArrayOps(ElementwiseOps):
             self._scatter(logits, np.stack([rows[columns], columns]), hidden)
 
     def top_k(self, scores: Array, k: int) -> tuple[Array, Array]:
-        values, rows = nd.topk(scores, axis=0, k=k, ret_typ="both", dtype="int64")
-        return values, rows
+        if scores.size <= TOP_K_ELEMENTS or scores.shape[1] == 1:
+            values, rows = nd.topk(scores, axis=0, k=k, ret_typ="both", dtype="int64")
+            return values, rows
+        parts = blocks_of(range(scores.shape[1]), max(1, TOP_K_ELEMENTS // len(scores)))
+        values, rows = zip(*(self.top_k(scores[:, as_slice(part)], k) for part in parts))
+        return nd.concat(*values, dim=1), nd.concat(*rows, dim=1)
 
     def pick(self, a: Array, rows: Array) -> Array:
         columns = self._from_host(np.broadcast_to(np.arange(a.shape[1]), rows.shape), "int64")

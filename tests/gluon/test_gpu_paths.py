@@ -1,10 +1,12 @@
 """What would break on GPU contexts, on CPU contexts that take the GPU's code paths."""
 
+import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 
+from tests import gpu_guard
 from tests.gluon.harness import (
     ShardedSoftmaxHead,
     ShardedTrainer,
@@ -22,7 +24,17 @@ ARCFACE = SETTINGS["arcface"]
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("mpsoftmax.gluon.ndarray_ops.is_gpu", lambda _: True)
+    """Replaces `is_gpu` in every module, since each that imports it has a name of its own."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("mpsoftmax.") and "is_gpu" in vars(module):
+            monkeypatch.setattr(module, "is_gpu", lambda _: True)
+
+
+def test_these_tests_take_none_of_the_hosts_shortcuts(operators):
+    head = make_head(make_problem(4, 10, 4), cpus(2), **ARCFACE)
+    head.predict(split(np.ones((4, 4), "float32"), cpus(2)))
+    assert "L2Normalization" not in {name for name, _ in operators}
+    assert {type(piece.shard).__name__ for piece in head._store.pieces} == {"Shard"}
 
 
 def test_the_guard_fails_what_a_gpu_would():
@@ -30,6 +42,27 @@ def test_the_guard_fails_what_a_gpu_would():
         mx.nd.ones(1, mx.cpu(0)) + mx.nd.ones(1, mx.cpu(1))
     with pytest.raises(AssertionError, match="has no GPU version"):
         mx.nd.contrib.getnnz(mx.nd.ones((1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape"),
+    [("topk", (76_000, 1024)), ("exp", (2**31 - 2**23,)), ("concat", (2**25 - 2**22, 65))],
+)
+def test_the_guard_fails_arrays_too_large_for_a_gpu(operator, shape):
+    untouched = mx.nd.empty(shape, dtype="uint8")
+    with pytest.raises(AssertionError, match="on a GPU cannot take the shape"):
+        getattr(mx.nd, operator)(untouched)
+
+
+@pytest.mark.parametrize("k", [1, 7, 50])
+def test_predict_gives_topk_no_more_than_it_can_take(k, monkeypatch):
+    monkeypatch.setattr("mpsoftmax.gluon.ndarray_ops.TOP_K_ELEMENTS", 200)
+    monkeypatch.setattr(gpu_guard, "SORT_LIMIT", 200)
+    problem, ctx = make_problem(13, 50, 16), cpus(2)
+    classes, scores = make_head(problem, ctx).predict(split(problem.x, ctx), k)
+    logits = problem.x.astype("float64") @ problem.weight.T
+    assert np.array_equal(joined(classes), np.argsort(-logits)[:, :k])
+    assert_close(joined(scores), -np.sort(-logits)[:, :k])
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -48,14 +81,13 @@ def step(head, trainer, xs, ys):
     return losses
 
 
+@pytest.mark.parametrize("skip_nonfinite", [False, True])
 @pytest.mark.parametrize("options", [{}, {"sample_rate": 0.2}, {"memory_budget": 0}], ids=str)
-def test_one_wait_per_step(options, monkeypatch):
+def test_a_step_waits_once_and_once_more_to_skip_nonfinite(options, skip_nonfinite, monkeypatch):
     problem, ctx, waits = make_problem(16, 99, 8), cpus(4), []
     head = make_head(problem, ctx, seed=0, **ARCFACE, **options)
-    trainer, batch = (
-        ShardedTrainer(head, "sgd", {"momentum": 0.9}),
-        [split(a, ctx) for a in problem[:2]],
-    )
+    trainer = ShardedTrainer(head, "sgd", {"momentum": 0.9}, skip_nonfinite=skip_nonfinite)
+    batch = [split(a, ctx) for a in problem[:2]]
     blocking = ("SyncCopyToCPU", "SyncCopyFromCPU", "WaitToRead", "WaitToWrite", "WaitAll")
     for name in (f"MXNDArray{call}" for call in blocking):
         stock = getattr(mx.base._LIB, name)
@@ -64,7 +96,7 @@ def test_one_wait_per_step(options, monkeypatch):
         )
     for _ in range(2):
         step(head, trainer, *batch)
-    assert waits == ["MXNDArraySyncCopyToCPU"] * 2
+    assert waits == ["MXNDArraySyncCopyToCPU"] * 2 * (1 + skip_nonfinite)
 
 
 @pytest.mark.parametrize("budget", [None, 0])
