@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import re
 from functools import partial
@@ -29,10 +30,15 @@ def run(args: argparse.Namespace) -> int:
     print(f"mpsoftmax {__version__}, Python {platform.python_version()}, {platform.platform()}")
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     print(", ".join(f"{n} {v}" for n, v in sorted(installed.items()) if _REPORTED.fullmatch(n)))
+    # From Ampere on, MXNet rounds its products' operands to TF32, and errors of 1e-3 are healthy.
+    # A tolerance that wide would hide real faults. cuBLAS reads this once, so it is set first.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     # Devices are chosen as for a training run, which must have a length.
     config = RunConfig(framework=args.framework, gpus=args.gpus, cpu=args.cpu, steps=1)
     devices = choose_devices(config, cpu_will_do=True)
     print(f"{devices.framework} on {devices.count} × {'GPU' if devices.on_gpu else 'CPU'}")
+    if devices.on_gpu and devices.framework == "gluon":
+        print("TF32 is off for this check. Training uses it on Ampere, with errors near 1e-3.")
 
     job = partial(import_module(f"mpsoftmax.check.{devices.framework}").check, args.engine)
     if devices.framework == "torch":
