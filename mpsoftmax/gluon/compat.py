@@ -21,6 +21,8 @@ _CUDA_LIBRARIES = (
     ("nvidia-cudnn-cu11", "cudnn/lib/libcudnn.so.8"),
     ("nvidia-nccl-cu11", "nccl/lib/libnccl.so.2"),
 )
+# What every MXNet wheel expects of the system, and the Debian package that has it.
+_SYSTEM_LIBRARIES = {"libgomp.so.1": "libgomp1", "libquadmath.so.0": "libquadmath0"}
 
 
 def _financial_function(*args: Any, **kwargs: Any) -> NoReturn:
@@ -72,10 +74,15 @@ def _explain(error: OSError) -> str:
             "this MXNet is built for GPUs, but no NVIDIA driver is installed (libcuda.so.1 was not "
             "found); install the driver, or use mpsoftmax's `cpu` extra in a new environment"
         )
-    return (
-        f"MXNet could not load a library ({error}); for mxnet-cu112, mpsoftmax's `cu112` extra "
-        "installs the CUDA libraries"
-    )
+    problem = f"MXNet could not load a library ({error})"
+    if any(library in str(error) for library in _SYSTEM_LIBRARIES):
+        return (
+            f"{problem}; it needs the system's OpenMP and quadmath libraries "
+            f"(on Debian or Ubuntu: apt install {' '.join(_SYSTEM_LIBRARIES.values())})"
+        )
+    if any(Path(library).name in str(error) for _, library in _CUDA_LIBRARIES):
+        return f"{problem}; mpsoftmax's `cu112` extra installs the CUDA libraries"
+    return problem
 
 
 if importlib.util.find_spec("mxnet") is None:

@@ -28,10 +28,17 @@ def test_without_mxnet_the_error_names_the_extras():
 
 @pytest.mark.parametrize(
     ("library", "advice"),
-    [("libcuda.so.1", "no NVIDIA driver is installed"), ("libcudnn.so.8", "`cu112` extra")],
+    [
+        ("libcuda.so.1", "no NVIDIA driver is installed"),
+        ("libcudnn.so.8", "`cu112` extra"),
+        ("libgomp.so.1", "apt install libgomp1 libquadmath0"),
+        ("libquadmath.so.0", "apt install libgomp1 libquadmath0"),
+        ("libstdc++.so.6", "could not load a library"),
+    ],
 )
 def test_a_missing_library_is_explained(tmp_path, library, advice):
     (tmp_path / "mxnet.py").write_text(f"raise OSError('{library}: cannot open shared object')")
     result = python(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {IMPORT}")
     last_line = result.stderr.splitlines()[-1]
     assert last_line.startswith("ImportError") and library in last_line and advice in last_line
+    assert ("CUDA libraries" in last_line) == (library == "libcudnn.so.8")
