@@ -11,6 +11,7 @@ from mpsoftmax.lm.config import LMConfig
 from mpsoftmax.lm.job import LMJob
 from mpsoftmax.run import command, folder, settings
 from mpsoftmax.run.devices import Devices, choose_devices
+from mpsoftmax.run.signals import Stopped
 
 DEFAULT_CONFIG = "ptb_small"
 
@@ -34,13 +35,9 @@ def run(args: argparse.Namespace) -> int:
     if args.compute_dtype is None:  # So that --precision alone decides every product's type.
         config = replace(config, compute_dtype=None)
     devices = choose_devices(config, cpu_will_do=True)
-    score = partial(_score, config, trained / folder.BEST)
-    if devices.framework == "torch":
-        from mpsoftmax.run.ranks import launch
-
-        report = launch(score, devices)
-    else:
-        report = score(devices)
+    report = command.run_on(devices, partial(_score, config, trained / folder.BEST))
+    if isinstance(report, Stopped):
+        raise KeyboardInterrupt
     if devices.rank == 0:
         print(json.dumps(report) if args.json else _describe(report))
     return 0

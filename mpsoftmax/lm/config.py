@@ -14,6 +14,15 @@ def _shared(name: str, default: Any, **rules: Any) -> Any:
     return field(default=default, metadata=RunConfig.__dataclass_fields__[name].metadata | rules)
 
 
+def count_stalls(perplexities: list[float]) -> int:
+    """How many were no better than the best before them."""
+    best, stalls = float("inf"), 0
+    for perplexity in perplexities:
+        stalls += not perplexity < best
+        best = min(best, perplexity)
+    return stalls
+
+
 @dataclass(frozen=True)
 class LMConfig(RunConfig):
     batch_size: int = _shared("batch_size", 64, help="streams of text, over all devices")
@@ -44,12 +53,11 @@ class LMConfig(RunConfig):
     def cpu_will_do(self) -> bool:
         return self.data is None
 
-    def annealed_rate(self, step: int, total: int, perplexities: list[float]) -> float | None:
+    def annealed_rate(
+        self, step: int, total: int, perplexities: list[float], earlier_stalls: int = 0
+    ) -> float | None:
         """The schedule's rate, or less if validation has stalled. None ends the run."""
-        best, stalls = float("inf"), 0
-        for perplexity in perplexities:
-            stalls += not perplexity < best
-            best = min(best, perplexity)
+        stalls = earlier_stalls + count_stalls(perplexities)
         if stalls >= self.max_stalls:
             return None
         return min(self.learning_rate(step, total), self.lr / self.anneal**stalls)

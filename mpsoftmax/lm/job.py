@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpsoftmax.lm import model
-from mpsoftmax.lm.config import LMConfig
+from mpsoftmax.lm.config import LMConfig, count_stalls
 from mpsoftmax.lm.corpus import read_corpus
 from mpsoftmax.lm.text import Batch, Split, Vocabulary, unigram_perplexity
 from mpsoftmax.run import folder
@@ -66,6 +66,7 @@ class LMJob:
             score="perplexity",
             higher_is_better=False,
             evaluates_untrained=False,
+            validation_checksum=zlib.crc32(self._splits["valid"].targets.tobytes()),
             fixed={name: getattr(config, name) for name in sizes}
             | {
                 "tokens": train.tokens,
@@ -79,8 +80,10 @@ class LMJob:
         for step in range(start, self.plan.steps):
             yield [batches[n % len(batches)] for n in range(step * passes, (step + 1) * passes)]
 
-    def learning_rate(self, step: int, scores: Scores) -> float | None:
-        return self.config.annealed_rate(step, self.plan.steps, _perplexities(scores))
+    def learning_rate(self, step: int, history: list[Scores]) -> float | None:
+        *earlier, present = map(_perplexities, history)
+        stalls = sum(map(count_stalls, earlier))
+        return self.config.annealed_rate(step, self.plan.steps, present, stalls)
 
     def evaluate(self) -> dict[str, float]:
         return {_SCORE: self._perplexity("valid")}

@@ -1,10 +1,10 @@
 """A run's checkpoints: a folder for each, which gets its name only once it is whole."""
 
 import os
-import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,16 @@ from typing import Any
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.team import together
 from mpsoftmax.run.devices import Devices
-from mpsoftmax.run.folder import CHECKPOINTS
+from mpsoftmax.run.folder import CHECKPOINT_NAMES, CHECKPOINTS, remove
 from mpsoftmax.run.job import Learner
 
 _KIND = "run"
-_NAME = re.compile(r"step-(\d+)")
 _UNFINISHED = ".partial"
 
 
 def stored(run: Path) -> list[Path]:
     """Oldest first."""
-    folders = (run / CHECKPOINTS).glob("step-*")
-    steps = {int(match[1]): path for path in folders if (match := _NAME.fullmatch(path.name))}
-    return [steps[step] for step in sorted(steps)]
+    return sorted((run / CHECKPOINTS).glob(CHECKPOINT_NAMES))
 
 
 class Checkpoints:
@@ -39,22 +36,34 @@ class Checkpoints:
             return "there is no checkpoint yet"
         return f"--resume {self._run} goes on from {self.newest.name}"
 
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[None]:
+        """Names `path` in a failed write's error, which names nothing, and says how to go on."""
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"cannot write {path}: {error.strerror or error}; {self.advice()}"
+            ) from error
+
     def save(self, step: int, values: dict[str, Any]) -> None:
         final, team = self._run / CHECKPOINTS / f"step-{step:09}", self._devices.team
-        if final == self.newest:  # The learner has not moved since.
-            checkpoint.save(final, _KIND, {}, values, team)
-            return
+        with self.writing(final):
+            if final == self.newest:  # The learner has not moved since.
+                checkpoint.save(final, _KIND, {}, values, team)
+            else:
+                self._save_new(final, values)
+
+    def _save_new(self, final: Path, values: dict[str, Any]) -> None:
         unfinished = final.with_suffix(_UNFINISHED)
-        self._first_does(self._remove_unfinished)
+        self._devices.on_first(self._remove_unfinished)
         try:
             self._learner.save(unfinished)
-            checkpoint.save(unfinished, _KIND, {}, values, team)
-        except OSError as error:
+            checkpoint.save(unfinished, _KIND, {}, values, self._devices.team)
+        except OSError:
             shutil.rmtree(unfinished, ignore_errors=True)
-            raise OSError(
-                f"cannot write {final}: {error.strerror or error}; {self.advice()}"
-            ) from error
-        self._first_does(partial(self._commit, unfinished, final))
+            raise
+        self._devices.on_first(partial(self._commit, unfinished, final))
         self.newest = final
 
     def _commit(self, unfinished: Path, final: Path) -> None:
@@ -66,8 +75,7 @@ class Checkpoints:
         self._remove_unfinished()
 
     def _remove_unfinished(self) -> None:
-        for path in (self._run / CHECKPOINTS).glob(f"step-*{_UNFINISHED}"):
-            shutil.rmtree(path)
+        remove(self._run / CHECKPOINTS, CHECKPOINT_NAMES + _UNFINISHED)
 
     def load(self, check: Callable[[dict[str, Any]], None]) -> dict[str, Any] | None:
         """The newest whole checkpoint's values, or None if there is none at all.
@@ -89,16 +97,13 @@ class Checkpoints:
                 continue
             for damaged, cause in damage.items():
                 aside = damaged.with_suffix(f".damaged-{secrets.token_hex(2)}")
-                self._first_does(partial(damaged.rename, aside))
+                self._devices.on_first(partial(damaged.rename, aside))
                 self._devices.say(f"Cannot use {damaged.name}, now {aside.name}: {cause}")
             self.newest = path
             return values
         if damage:
             raise ValueError(f"no checkpoint of {self._run} loads: {next(iter(damage.values()))}")
         return None
-
-    def _first_does(self, action: Callable[[], Any]) -> None:
-        together(self._devices.team, action if self._devices.rank == 0 else lambda: None)
 
 
 def _sync(folder: Path) -> None:

@@ -2,16 +2,19 @@
 
 import argparse
 import json
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mpsoftmax.run import checkpoints, folder, mpi, settings
-from mpsoftmax.run.devices import Devices, choose_devices, under_torchrun
+from mpsoftmax.run.devices import Devices, choose_devices
 from mpsoftmax.run.job import Job
+from mpsoftmax.run.launchers import under_mpiexec, under_torchrun
 from mpsoftmax.run.signals import Stopped
 from mpsoftmax.run.start import Request
 
@@ -43,22 +46,16 @@ def run(
 
     `resolve` may complete or refuse the config before the devices are chosen.
     """
-    with _sharing_failures():
+    with _output_to_the_log(), _sharing_failures():
         request = _request(args, schema, default_config)
         request = request._replace(config=resolve(request.config))
         devices = choose_devices(request.config, request.config.cpu_will_do)
         if devices.rank == 0:
-            folder.check_free(request.config.output, request.overwrite or request.resume)
+            folder.check_free(request.config.output, request.overwrite, request.resume)
 
         from mpsoftmax.run.loop import train
 
-        job = partial(train, make_job, request)
-        if devices.framework == "torch":
-            from mpsoftmax.run.ranks import launch
-
-            result = launch(job, devices)
-        else:
-            result = job(devices)
+        result = run_on(devices, partial(train, make_job, request))
     if isinstance(result, Stopped):
         devices.say(f"mpsoftmax: {result.message}")
         return 128 + result.signal
@@ -67,12 +64,36 @@ def run(
     return 0
 
 
+def run_on(devices: Devices, job: Callable[[Devices], Any]) -> Any:
+    """Runs `job` here or, in PyTorch, in a process for each device."""
+    with _output_to_the_log():
+        if devices.framework != "torch":
+            return job(devices)
+        from mpsoftmax.run.ranks import launch
+
+        return launch(job, devices)
+
+
+@contextmanager
+def _output_to_the_log() -> Iterator[None]:
+    """Keeps standard output for the result. Gloo, NCCL and MPI write their own news to it."""
+    sys.stdout.flush()
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+
+
 def _sharing_failures() -> AbstractContextManager[Any]:
     if under_torchrun():
         from mpsoftmax.run.watch import watching
 
         return watching()
-    return mpi.aborting_on_error() if mpi.under_mpiexec() else nullcontext()
+    return mpi.aborting_on_error() if under_mpiexec() else nullcontext()
 
 
 def _request(args: argparse.Namespace, schema: type, default_config: str) -> Request:
@@ -85,6 +106,7 @@ def _request(args: argparse.Namespace, schema: type, default_config: str) -> Req
     output = Path(args.resume or config.output or folder.latest(file.stem)).expanduser()
     if args.resume and args.output and Path(config.output).resolve() != output.resolve():
         raise ValueError(f"a resumed run stays in {output}: copy it to {config.output} first")
+    folder.check_free(str(output), overwrite=False, resume=True)
     if (stored := output / folder.CONFIG).is_file():
         config = settings.load(schema, file if args.config else stored, args, base=stored)
         if under_torchrun() and args.gpus is None:

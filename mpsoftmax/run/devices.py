@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 from tqdm import tqdm
 
 from mpsoftmax.core.partition import split_evenly
-from mpsoftmax.core.team import Alone, Team
+from mpsoftmax.core.team import Alone, Team, together
 from mpsoftmax.run import mpi
 from mpsoftmax.run.config import RunConfig
+from mpsoftmax.run.launchers import refuse_other_launchers, under_mpiexec, under_torchrun
 
 NAMES = {"gluon": "MXNet", "torch": "PyTorch"}
 
@@ -72,9 +74,9 @@ class Devices:
         """The first process's `value`. Every process must call this."""
         return self.team.allgather(value if self.rank == 0 else None)[0]
 
-
-def under_torchrun() -> bool:
-    return {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"} <= os.environ.keys()
+    def on_first(self, action: Callable[[], Any]) -> Any:
+        """Runs `action` in the first process. Every process calls this, and shares the outcome."""
+        return self.from_first(together(self.team, action if self.rank == 0 else lambda: None))
 
 
 def choose_devices(config: RunConfig, cpu_will_do: bool) -> Devices:
@@ -90,10 +92,12 @@ def choose_devices(config: RunConfig, cpu_will_do: bool) -> Devices:
             raise ValueError(f"gpus is {count}, but torchrun started {started} processes here")
         framework, count = "torch", started
         place = {key: int(os.environ[key.upper()]) for key in ("rank", "local_rank", "world_size")}
-    elif mpi.under_mpiexec():
+    elif under_mpiexec():
         if framework == "torch":
             raise ValueError("mpiexec is for Gluon: start PyTorch's processes with torchrun")
         framework, place = "gluon", mpi.place()
+    else:
+        refuse_other_launchers()
     candidates = _installed_frameworks() if framework == "auto" else [framework]
     if config.cpu:
         return Devices(candidates[0], count or 1, False, **place)

@@ -33,12 +33,12 @@ def describe(error: BaseException) -> str:
 def error_line(error: BaseException) -> str:
     """What to print for `error`: one line, below its traceback if that is wanted."""
     line = f"mpsoftmax: error: {describe(error)}"
-    if os.environ.get(TRACEBACK_SWITCH, "0") not in ("", "0") or _is_bug(error):
+    if os.environ.get(TRACEBACK_SWITCH, "0") not in ("", "0") or is_bug(error):
         return "".join(traceback.format_exception(error)) + line
     return line
 
 
-def _is_bug(error: BaseException) -> bool:
+def is_bug(error: BaseException) -> bool:
     """Bad input is refused by a `raise` statement. `None + 1` and its like have none."""
     if not isinstance(error, ValueError | TypeError):
         return not isinstance(error, (*USER_ERRORS, KeyboardInterrupt))

@@ -33,7 +33,7 @@ def train(
 class _Loop:
     def __init__(self, job: Job, devices: Devices, begun: start.Start, started: float) -> None:
         self.job, self.plan, self.config, self.devices = job, job.plan, job.config, devices
-        self.output, self.checkpoints, self.progress, self.fixed = begun
+        self.output, self.checkpoints, self.progress, self.fixed, self.rescoring = begun
         self.started = started - self.progress.seconds
         self.leads = devices.rank == 0
         self.metrics: Metrics | None = None
@@ -45,10 +45,12 @@ class _Loop:
         progress, stop = self.progress, StopRequest()
         stack.enter_context(handling(stop))
         if self.leads:
-            metrics = Metrics(self.output, self.plan.score, progress.step)
+            metrics = Metrics(self.output, self.plan.score, progress.step, self.checkpoints.writing)
             self.metrics = stack.enter_context(closing(metrics))
         if progress.step == 0:
             self._show_scores()
+        elif self.rescoring:
+            self._evaluate()
         elif progress.evaluated == progress.step:
             self._save_models()  # The run may have died between its checkpoint and these.
         stack.enter_context(logging_redirect_tqdm())
@@ -71,7 +73,9 @@ class _Loop:
         self.timed = progress.step, time.perf_counter()
         with closing(self.job.batches(progress.step)) as steps:
             for batches in steps:
-                lr = self.job.learning_rate(progress.step, progress.scores)
+                lr = self.job.learning_rate(
+                    progress.step, [*progress.earlier_scores, progress.scores]
+                )
                 if lr is None:
                     break
                 progress.step += 1
@@ -153,15 +157,23 @@ class _Loop:
         self.checkpoints.save(progress.step, {"fixed": self.fixed, "progress": progress.to_json()})
 
     def _save_models(self) -> None:
-        self.job.save_model(self.output / folder.LAST)
-        if self.plan.best_step(self.progress.scores) == self.progress.step:
-            self.job.save_model(self.output / folder.BEST)
+        last, best = self.output / folder.LAST, self.output / folder.BEST
+        with self.checkpoints.writing(last):
+            self.job.save_model(last)
+        best_step = self.plan.best_step(self.progress.scores)
+        with self.checkpoints.writing(best):
+            if best_step == self.progress.step:
+                self.job.save_model(best)
+            elif best_step is None and self.progress.earlier_scores and self.leads:
+                folder.remove_model(best)  # The run no longer validates, and has kept a copy.
 
     def _finish(self) -> dict[str, Any]:
         progress, devices, plan = self.progress, self.devices, self.plan
+        with self.checkpoints.writing(self.output / folder.LAST):
+            of_job = self.job.finish(self.output, progress.scores)
         summary = {
             "format_version": settings.FORMAT_VERSION,
-            **self.job.finish(self.output, progress.scores),
+            **of_job,
             "best_step": plan.best_step(progress.scores),
             "loss_first": progress.loss_first,
             "loss_last": progress.loss_last,
@@ -177,5 +189,6 @@ class _Loop:
         }
         if self.metrics is not None:
             self.metrics.plot()
-            write_text(self.output / folder.SUMMARY, json.dumps(summary, indent=2) + "\n")
+            with self.checkpoints.writing(self.output / folder.SUMMARY):
+                write_text(self.output / folder.SUMMARY, json.dumps(summary, indent=2) + "\n")
         return devices.from_first(summary)

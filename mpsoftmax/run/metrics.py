@@ -1,49 +1,68 @@
 """Writes a run's metrics as JSON Lines, as TensorBoard events and as a plot."""
 
 import json
-import shutil
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from tensorboard.summary import Writer
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from mpsoftmax.run import folder as names
-from mpsoftmax.run.files import write_text
+from mpsoftmax.run.files import replacing, write_text
 
 
 class Metrics:
     """The plot shows `loss`, and beside it every metric whose name starts with `score`.
 
     A resumed run keeps the lines up to `step`, its checkpoint's, since it repeats the later steps.
+    Each write happens inside `writing(path)`, which explains a failure.
     """
 
-    def __init__(self, folder: Path, score: str, step: int) -> None:
-        self._folder, self._score, file = folder, score, folder / names.METRICS
+    def __init__(
+        self,
+        folder: Path,
+        score: str,
+        step: int,
+        writing: Callable[[Path], AbstractContextManager[None]],
+    ) -> None:
+        self._folder, self._score, self._writing = folder, score, writing
+        file, events = folder / names.METRICS, folder / names.EVENTS
         rows = [row for row in _read(file) if row["step"] <= step] if step else []
-        write_text(file, "".join(json.dumps(row) + "\n" for row in rows))
-        shutil.rmtree(folder / names.EVENTS, ignore_errors=True)
-        self._lines = file.open("a", encoding="utf-8", buffering=1)
-        self._events = Writer(str(folder / names.EVENTS))
+        with writing(file):
+            write_text(file, "".join(json.dumps(row) + "\n" for row in rows))
+            self._lines = file.open("a", encoding="utf-8", buffering=1)
+        with writing(events):
+            events.mkdir(exist_ok=True)
+            names.remove(events, names.EVENT_FILES)
+            self._events = (events / names.EVENT_FILES.replace("*", str(time.time_ns()))).open("wb")
+        self._emit(file_version="brain.Event:2")
         self._series: dict[str, dict[int, float]] = defaultdict(dict)
         for row in rows:
             self._add(row.pop("step"), row)
 
     def write(self, step: int, values: Mapping[str, float | str]) -> None:
-        try:
+        with self._writing(Path(self._lines.name)):
             print(json.dumps({"step": step, **values}), file=self._lines)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, self._lines.name) from None
         self._add(step, values)
 
     def _add(self, step: int, values: Mapping[str, float | str]) -> None:
         for name, value in values.items():
             if not isinstance(value, str):
-                self._events.add_scalar(name, value, step)
+                self._emit(step=step, summary=scalar_pb(name, value))
                 self._series[name][step] = value
+
+    def _emit(self, **fields: Any) -> None:
+        """TensorBoard's own `Writer` writes from a thread, whose failures cannot be caught."""
+        event = Event(wall_time=time.time(), **fields)
+        with self._writing(Path(self._events.name)):
+            RecordWriter(self._events).write(event.SerializeToString())
+            self._events.flush()
 
     def plot(self) -> None:
         scores = [name for name in self._series if name.startswith(self._score)]
@@ -58,12 +77,13 @@ class Metrics:
                 axes.plot(list(series), list(series.values()), marker=".", label=label)
             if len(curves) > 1:
                 axes.legend()
-        figure.savefig(self._folder / names.PLOT, dpi=110)
+        with self._writing(file := self._folder / names.PLOT), replacing(file) as partial:
+            figure.savefig(partial, dpi=110, format="png")
 
     def close(self) -> None:
-        with suppress(OSError):  # `write` has reported it.
-            self._lines.close()
-        self._events.close()
+        for stream in (self._lines, self._events):
+            with suppress(OSError):  # `write` has reported it.
+                stream.close()
 
 
 def _read(file: Path) -> Iterator[dict[str, Any]]:

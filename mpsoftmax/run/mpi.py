@@ -9,19 +9,15 @@ from typing import Any
 
 from mpsoftmax.run.errors import error_line
 
-# MPICH, Intel MPI and srun set the first, and Open MPI the second.
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-
-
-def under_mpiexec() -> bool:
-    return any(os.environ.get(name, "1") != "1" for name in _SIZES)
-
 
 def world() -> Any:
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.size == 1:
-        raise ValueError("this mpiexec does not belong to the MPI library that mpi4py uses")
+        raise ValueError(
+            "this process is one of several, but MPI finds no others: this mpiexec or srun does "
+            "not belong to the MPI library that mpi4py uses"
+        )
     return MPI.COMM_WORLD
 
 

@@ -24,6 +24,9 @@ class Progress:
     seconds: float = 0.0
     # Without evaluating and saving.
     step_seconds: float = 0.0
+    # Of the data that `scores` were measured on. Each earlier validation set has scores of its own.
+    validation_checksum: int | None = None
+    earlier_scores: list[Scores] = field(default_factory=list)
 
     def count(self, outcome: Outcome) -> None:
         if outcome.skipped is not None:
@@ -48,10 +51,19 @@ class Progress:
         return every is not None and self.step // every > since // every
 
     def to_json(self) -> dict[str, Any]:
-        # As lists, since the order of the names matters and a JSON object promises none.
-        scores = [[step, list(named.items())] for step, named in self.scores.items()]
-        return {**asdict(self), "scores": scores}
+        scores, *earlier = map(_to_lists, [self.scores, *self.earlier_scores])
+        return {**asdict(self), "scores": scores, "earlier_scores": earlier}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Progress":
-        return cls(**{**values, "scores": {step: dict(named) for step, named in values["scores"]}})
+        scores, *earlier = map(_from_lists, [values["scores"], *values.get("earlier_scores", [])])
+        return cls(**{**values, "scores": scores, "earlier_scores": earlier})
+
+
+def _to_lists(scores: Scores) -> list[Any]:
+    """The order of the names matters, and a JSON object promises none."""
+    return [[step, list(named.items())] for step, named in scores.items()]
+
+
+def _from_lists(lists: list[Any]) -> Scores:
+    return {step: dict(named) for step, named in lists}

@@ -1,10 +1,12 @@
 """Runs a job in one PyTorch process per device, whether torchrun started them or not."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +17,17 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 from tqdm import tqdm
 
-from mpsoftmax.run.devices import Devices, under_torchrun
-from mpsoftmax.run.errors import USER_ERRORS, lost
+from mpsoftmax.run.devices import Devices
+from mpsoftmax.run.errors import USER_ERRORS, is_bug, lost
+from mpsoftmax.run.launchers import under_torchrun
 from mpsoftmax.run.signals import Stopped, handling
 
 Job = Callable[[Devices], Any]
 
 # Once a rank has failed, the others get this long to end, and again after SIGTERM.
 GRACE_SECONDS = 2
+# Once the launcher has died, the ranks get this long to save.
+ORPHAN_SECONDS = 120
 
 
 def launch(job: Job, devices: Devices) -> Any:
@@ -39,6 +44,7 @@ def _spawn(job: Job, devices: Devices) -> Any:
     # One rank's error ends the others, which is no news.
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     signals: list[int] = []
+    cause = None
     with tempfile.TemporaryDirectory() as folder:
         arguments = (job, devices, Path(folder, "store").as_uri(), outcomes)
         ranks = torch.multiprocessing.spawn(_run_rank, arguments, devices.count, join=False)
@@ -57,28 +63,41 @@ def _spawn(job: Job, devices: Devices) -> Any:
             if outcomes.empty() and not signals:
                 how = error.signal_name or f"status {error.exit_code}"
                 raise ChildProcessError(lost(f"rank {error.error_index} died ({how})")) from None
-        except ProcessRaisedException:
+        except ProcessRaisedException as error:
             if outcomes.empty() and not signals:
                 raise
+            cause = error  # It has the rank's traceback.
     if outcomes.empty():
         return Stopped(signals[0] if signals else signal.SIGINT, "interrupted")
     outcome = outcomes.get()
     if isinstance(outcome, Exception):
-        raise outcome
+        raise outcome from cause
     return outcome
 
 
 def _run_rank(rank: int, job: Job, devices: Devices, store: str, outcomes: Any) -> None:
+    threading.Thread(target=_stop_with_the_launcher, daemon=True).start()
     devices = replace(devices, rank=rank, local_rank=rank, world_size=devices.count)
     torch.set_num_threads(devices.cores)
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leak.
     try:
         result = _in_group(job, devices, store)
     except USER_ERRORS as error:
-        outcomes.put(error)
+        if not is_bug(error):
+            outcomes.put(error)
         raise
     if rank == 0:
         outcomes.put(result)
+
+
+def _stop_with_the_launcher() -> None:
+    """PyTorch signals a rank whose launcher dies, but only if the rank has finished its imports."""
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(ORPHAN_SECONDS)  # It may be waiting for a rank that has ended.
+    os._exit(1)
 
 
 def _in_group(job: Job, devices: Devices, store: str) -> Any:

@@ -1,5 +1,6 @@
 """Begins a run or takes one up again. Whatever can refuse does so before its folder changes."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from functools import partial
@@ -12,7 +13,7 @@ from mpsoftmax.run.checkpoints import Checkpoints, stored
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.files import write_text
-from mpsoftmax.run.job import Job
+from mpsoftmax.run.job import Job, first_score
 from mpsoftmax.run.progress import Progress
 
 # The place in the data and the optimizer's state mean something else if one of these changes.
@@ -34,11 +35,13 @@ class Start(NamedTuple):
     checkpoints: Checkpoints
     progress: Progress
     fixed: dict[str, Any]
+    # Whether the checkpoint is still to be scored on validation data that has changed.
+    rescoring: bool
 
 
 def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Start:
     """The folder stays locked until `stack` closes."""
-    config, plan, learner, leads = job.config, job.plan, job.learner, devices.rank == 0
+    config, plan, learner = job.config, job.plan, job.learner
     fixed = {key: getattr(config, key) for key in _FIXED_KEYS}
     fixed = {"framework": devices.framework, **fixed, **plan.fixed}
     _check_processes(job, fixed, devices)
@@ -47,7 +50,7 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
         f"{plan.unit}, {devices.framework} on {devices.total} × "
         f"{'GPU' if devices.on_gpu else 'CPU'}, {learner.precision}, {learner.head.engine} head."
     )
-    progress = Progress()
+    progress = Progress(validation_checksum=plan.validation_checksum)
     resuming = devices.from_first(request.resume and bool(stored(Path(config.output))))
     for note in (*request.notes, *plan.notes, *(() if resuming else plan.origin)):
         devices.say(note)
@@ -57,21 +60,27 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
     def claim() -> Path:
         output = folder.create(config.output, request.name)
         stack.enter_context(folder.locked(output))
+        if (output / folder.CHECKPOINTS).is_symlink():  # Another run may link to the same place.
+            stack.enter_context(folder.locked(output / folder.CHECKPOINTS))
         if request.resume and not resuming:
             folder.check_nothing_saved(output)
             devices.say(f"{output} has no checkpoint yet: starting from step 0.")
         if not resuming:
-            folder.clear(output, request.overwrite or request.resume)
+            folder.clear(output, request.overwrite, request.resume)
         return output
 
-    output = devices.from_first(together(devices.team, claim if leads else lambda: None))
+    output = devices.on_first(claim)
     checkpoints = Checkpoints(output, config.keep_checkpoints, learner, devices)
+    rescoring = False
     if resuming and (values := checkpoints.load(partial(_check_resumable, output, job, fixed))):
         progress = Progress.from_json(values["progress"])
         devices.say(f"Resuming {output} after step {progress.step:,}.")
-    together(devices.team, lambda: _write_config(job, request, output, devices) if leads else None)
+        if rescoring := _validation_changed(job, progress, devices):
+            _start_scores_afresh(progress, checkpoints, output, devices)
+        progress.validation_checksum = plan.validation_checksum
+    devices.on_first(partial(_write_config, job, request, output, devices))
     together(devices.team, partial(_check_shared, output))
-    return Start(output, checkpoints, progress, fixed)
+    return Start(output, checkpoints, progress, fixed, rescoring)
 
 
 def _check_processes(job: Job, fixed: dict[str, Any], devices: Devices) -> None:
@@ -96,6 +105,29 @@ def _check_resumable(output: Path, job: Job, fixed: dict[str, Any], values: dict
             )
     if (step := values["progress"]["step"]) > job.plan.steps:
         raise ValueError(f"{output} is at step {step}, past this run's {job.plan.steps} steps")
+
+
+def _validation_changed(job: Job, progress: Progress, devices: Devices) -> bool:
+    if progress.validation_checksum is not None:
+        return progress.validation_checksum != job.plan.validation_checksum
+    # Older runs stored no checksum, but the same weights must get the same score again.
+    if before := progress.scores.get(progress.step):
+        now = devices.from_first(job.evaluate())
+        return not (now and math.isclose(first_score(now), first_score(before), rel_tol=1e-3))
+    return False
+
+
+def _start_scores_afresh(
+    progress: Progress, checkpoints: Checkpoints, output: Path, devices: Devices
+) -> None:
+    with checkpoints.writing(output):
+        kept = devices.on_first(partial(folder.keep_best, output, progress.step))
+    devices.say(
+        "The validation data has changed, so the best model is chosen afresh."
+        + (f" The best one so far is kept in {kept}." if kept else "")
+    )
+    progress.earlier_scores.append(progress.scores)
+    progress.scores = {}
 
 
 def _write_config(job: Job, request: Request, output: Path, devices: Devices) -> None:

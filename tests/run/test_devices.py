@@ -48,3 +48,44 @@ def test_torchrun_decides_the_framework_and_the_ranks(choose, monkeypatch):
         choose(machine, gpus=2)
     with pytest.raises(ValueError, match="use mpiexec, not torchrun"):
         choose(machine, framework="gluon")
+
+
+def set_environment(monkeypatch, settings):
+    for setting in settings.split():
+        monkeypatch.setenv(*setting.split("="))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("RANK=0 WORLD_SIZE=2", "WORLD_SIZE=2.* set LOCAL_RANK and LOCAL_WORLD_SIZE"),
+        ("RANK=1 LOCAL_RANK=1 WORLD_SIZE=2", "set LOCAL_WORLD_SIZE"),
+        ("LOCAL_RANK=3", "LOCAL_RANK=3"),
+        ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0", "to run alone, unset SLURM_STEP_NUM_TASKS"),
+        ("SLURM_NTASKS=2 SLURM_PROCID=1", "SLURM_PROCID=1"),
+        ("DMLC_NUM_WORKER=4", "DMLC_NUM_WORKER=4"),
+    ],
+)
+def test_one_of_several_processes_does_not_train_alone(choose, monkeypatch, settings, message):
+    set_environment(monkeypatch, settings)
+    with pytest.raises(ValueError, match=f"one of several .*{message}"):
+        choose({"gluon": 1, "torch": 1})
+
+
+@pytest.mark.parametrize(
+    ("settings", "world_size"),
+    [
+        ("PMIX_RANK=0 SLURM_STEP_NUM_TASKS=2", 2),
+        ("PMIX_RANK=0", 2),
+        ("PMI_SIZE=2 PMI_RANK=0 SLURM_STEP_NUM_TASKS=1", 2),
+        ("MV2_COMM_WORLD_SIZE=2", 2),
+        ("PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1", 1),
+        ("PMIX_RANK=0 OMPI_COMM_WORLD_SIZE=1", 1),
+        ("SLURM_NTASKS=8 SLURM_PROCID=0", 1),  # The script that sbatch runs.
+        ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=-1", 1),
+    ],
+)
+def test_mpi_is_asked_only_where_there_may_be_others(choose, monkeypatch, settings, world_size):
+    set_environment(monkeypatch, settings)
+    monkeypatch.setattr(devices.mpi, "place", lambda: {"world_size": 2})
+    assert choose({"gluon": 1, "torch": 1}).world_size == world_size
