@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -26,9 +27,17 @@ SUFFIXES = (
     ".gif",
 )
 
+_GREY_DEPTHS = (8, 10, 12, 16)
+_FAINTEST = 16  # Of 255. Deep images that stay below it have lost their scale.
+_has_16_bits = re.compile(r";16[BLN]|', 65535").search
+
 
 class DamagedImage(ValueError):
     """An image that cannot be read or decoded."""
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def height_and_width(size: Size) -> tuple[int, int]:
@@ -58,10 +67,14 @@ def load_image(source: ImageSource) -> Image.Image:
     try:
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=FORMATS) as image:
+            is_deep_colour = image.mode.startswith("RGB") and _has_16_bits(str(image.tile))
             image.load()
             with suppress(SyntaxError):  # Broken EXIF leaves the pixels sound.
                 ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+            rgb = _to_rgb(image)
+            if is_deep_colour and np.max(rgb) < _FAINTEST:  # Pillow kept only the high bytes.
+                raise DamagedImage("16-bit colour with values below 4096: save it with 8 bits")
+            return rgb
     except Image.UnidentifiedImageError:
         raise DamagedImage("not an image in a known format") from None
     except Exception as error:  # Pillow's decoders raise many types on corrupt input.
@@ -69,9 +82,23 @@ def load_image(source: ImageSource) -> Image.Image:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit grey at 255 instead of scaling it.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips instead of scaling.
+        image = Image.fromarray(_grey_to_bytes(np.asarray(image)))
     elif image.mode == "P":
         image = image.convert("RGBA")  # Going straight to RGB warns about transparency.
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _grey_to_bytes(values: np.ndarray) -> np.ndarray:
+    """Files seldom say how much of a wide type they use, so the brightest pixel has to."""
+    low, high = values.min(), values.max()
+    if not 0 <= low <= high < 2 ** _GREY_DEPTHS[-1]:
+        raise DamagedImage(f"its values run from {low:g} to {high:g}, outside 0 to 65535")
+    if values.dtype.kind == "f" and high < 2:  # From 0 to 1, which resampling may overshoot.
+        pixels = np.rint(values.clip(max=1) * 255)
+    else:
+        depth = next(depth for depth in _GREY_DEPTHS if high < 2**depth)
+        pixels = values // 2 ** (depth - 8)
+    if high > 0 and pixels.max() < _FAINTEST:
+        raise DamagedImage(f"its values run only from {low:g} to {high:g}, so it would be black")
+    return pixels.astype(np.uint8)

@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -78,3 +80,54 @@ def test_damage_is_one_kind_of_error(source):
 def test_broken_metadata_does_not_cost_the_image(kind, exif):
     plain = decode_image(encode(RGB, kind))
     np.testing.assert_array_equal(decode_image(encode(RGB, kind, exif=exif)), plain)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (GREY.astype(np.uint16), "PNG"),
+        (GREY.astype(np.uint16) * 4, "PNG"),
+        (GREY.astype(np.uint16) * 16, "TIFF"),
+        (GREY.astype(np.int32), "TIFF"),
+        (GREY.astype(np.float32), "TIFF"),
+        (GREY.astype(np.float32) / 255, "TIFF"),
+        (GREY.astype(np.float32) * 257, "TIFF"),
+    ],
+    ids=lambda value: "",
+)
+def test_a_wide_type_with_a_small_range_is_not_black(values, kind):
+    np.testing.assert_array_equal(decode_image(encode(values, kind)), GREY_AS_RGB)
+
+
+def deep_png(values):
+    """Pillow cannot write 16-bit colour."""
+
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = b"IHDR" + struct.pack(">IIBBBBB", 4, 6, 16, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        map(chunk, [header, b"IDAT" + zlib.compress(rows), b"IEND"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (encode(GREY.astype(np.float32) / 128 - 1, "TIFF"), "run from -0"),
+        (encode(GREY.astype(np.float32) * np.nan, "TIFF"), "run from nan"),
+        (encode(GREY.astype(np.int32) << 16, "TIFF"), "outside 0 to 65535"),
+        (encode(GREY.astype(np.uint16) % 4), "only from 0 to 3"),
+        (deep_png(RGB), "16-bit colour"),
+        (b"P6 4 6 65535\n" + RGB.astype(">u2").tobytes(), "16-bit colour"),
+    ],
+    ids=lambda value: "",
+)
+def test_a_range_with_no_clear_scale_is_damage(source, reason):
+    with pytest.raises(DamagedImage, match=reason):
+        decode_image(source)
+
+
+def test_deep_colour_that_uses_its_range_decodes():
+    np.testing.assert_array_equal(decode_image(deep_png(RGB.astype(np.uint16) * 257)), RGB)
