@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpsoftmax.face.data.decode import SUFFIXES
+from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.files import Strings
 from mpsoftmax.face.data.scan import Scan, Watch, progress_bar
 
@@ -15,7 +15,8 @@ from mpsoftmax.face.data.scan import Scan, Watch, progress_bar
 _LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
-def scan_folders(root: Path, watch: Watch) -> Scan:
+def scan_folders(root: Path, watch: Watch, needs_labels: bool = True) -> Scan:
+    """Unless it `needs_labels`, images outside any person's folder get the empty label."""
     people: list[str] = []
     counts: list[int] = []
     empty: list[str] = []
@@ -27,14 +28,20 @@ def scan_folders(root: Path, watch: Watch) -> Scan:
             name = f"{folder}/{entry.name}"
             if entry.is_dir():
                 yield from images_in(name)
-            elif name.lower().endswith(SUFFIXES):
+            elif has_image_suffix(name):
                 yield name
             else:
                 strays.append(name)
 
     def all_images() -> Iterator[str]:
         top = _entries(str(root), watch)
-        strays.extend(entry.name for entry in top if not entry.is_dir())
+        files = [entry.name for entry in top if not entry.is_dir()]
+        loose = [] if needs_labels else list(filter(has_image_suffix, files))
+        strays.extend(name for name in files if needs_labels or not has_image_suffix(name))
+        if loose:
+            people.append("")
+            counts.append(len(loose))
+            yield from loose
         with progress_bar("scanning", len(top), "folder") as bar:
             for person in (entry.name for entry in top if entry.is_dir()):
                 paths = list(images_in(person))
@@ -48,7 +55,8 @@ def scan_folders(root: Path, watch: Watch) -> Scan:
 
     paths = Strings.join(all_images())
     if not people:
-        raise ValueError(f"{root} has no .rec file and no folders of images, one for each person")
+        lacks = "folders of images, one for each person" if needs_labels else "images"
+        raise ValueError(f"{root} has no .rec file and no {lacks}")
     if nested == people and len(people) == 1:
         raise ValueError(f"{root} has only one folder of images: give {root / people[0]} instead")
     oddities = {

@@ -1,48 +1,71 @@
 """Open a data set in whichever format it has."""
 
 import os
+import re
 from pathlib import Path
 
 from mpsoftmax.face.data.dataset import Dataset, Images
-from mpsoftmax.face.data.files import ImageFiles, Strings
+from mpsoftmax.face.data.files import ImageFiles, Strings, locate_images
 from mpsoftmax.face.data.folders import scan_folders
-from mpsoftmax.face.data.lists import locate_images, scan_list
+from mpsoftmax.face.data.lists import ListOptions, scan_list
 from mpsoftmax.face.data.recordio import RecordImages
 from mpsoftmax.face.data.records import check_property, scan_records
 from mpsoftmax.face.data.scan import cached_scan
 
-_LIST_SUFFIXES = (".lst", ".txt", ".tsv", ".csv")
+_TEXT_SUFFIXES = (".lst", ".txt", ".tsv", ".csv")
 
 
-def open_dataset(path: str | os.PathLike, images: str | os.PathLike | None = None) -> Dataset:
+def open_dataset(
+    path: str | os.PathLike,
+    images: str | os.PathLike | None = None,
+    *,
+    path_column: str | int | None = None,
+    label_column: str | int | None = None,
+    needs_labels: bool = True,
+) -> Dataset:
     """Open a `.rec`, a folder that holds one, a list of images, or a folder per person.
 
-    `images` is the folder that a list's paths start from, if it is not beside the list.
+    `images` is the folder that a list's paths start from, if it is not beside the list. A list's
+    columns may be named by heading, or by number from 1. Unless it `needs_labels`, a flat folder
+    or a list of bare file names opens too, and its images have the empty label.
     """
     source = _find_source(_absolute(path))
-    is_list = source.suffix.lower() in _LIST_SUFFIXES and not source.is_dir()
-    if images is not None and not is_list:
-        raise ValueError(f"--images goes with a list of images, which {source} is not")
+    is_list = not source.is_dir() and source.suffix.lower() != ".rec"
+    flags = {"--images": images, "--path-column": path_column, "--label-column": label_column}
+    for flag, value in flags.items():
+        if value is not None and not is_list:
+            raise ValueError(f"{flag} goes with a list of images, which {source} is not")
     store: Images
     if source.is_dir():
-        scan = cached_scan(source, scan_folders)
+        scan = cached_scan(
+            source, lambda watch: scan_folders(source, watch, needs_labels), needs_labels
+        )
         store = ImageFiles(str(source), Strings(scan.text, scan.places))
-    elif is_list:
-        scan = cached_scan(source, scan_list)
-        folder = None if images is None else _absolute(images)
-        store = locate_images(source, Strings(scan.text, scan.places), folder)
-    elif source.suffix.lower() == ".rec":
-        scan = cached_scan(source, scan_records)
+    elif not is_list:
+        scan = cached_scan(source, lambda watch: scan_records(source, watch))
         check_property(source, scan.classes)
         store = RecordImages(str(source), scan.places)
+    elif source.suffix.lower() not in _TEXT_SUFFIXES and _is_binary(source):
+        raise ValueError(f"{source} is not a folder, a .rec or a list of images in plain text")
     else:
-        raise ValueError(f"{source} is not a folder, a .rec or a list ({' '.join(_LIST_SUFFIXES)})")
+        folder = None if images is None else _absolute(images)
+        options = ListOptions(folder, path_column, label_column, needs_labels)
+        scan = cached_scan(source, lambda watch: scan_list(source, watch, options), options)
+        store = locate_images(source, Strings(scan.text, scan.places), folder)
     notes, classes = list(scan.notes), scan.classes
     if classes.dtype.kind == "i" and classes[-1] >= len(classes):
         notes.append(
             f"labels from {classes[0]} to {classes[-1]} were renumbered 0 to {len(classes) - 1}"
         )
     return Dataset(store, scan.labels, classes, scan.format, tuple(notes))
+
+
+def _is_binary(path: Path) -> bool:
+    """Judged by its start, since an archive of a data set is too big to try as text."""
+    with open(path, "rb") as file:
+        start = file.read(4096)
+    is_utf16 = start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return not is_utf16 and bool(re.search(rb"\x00{3}|[\x01-\x08]", start))
 
 
 def _absolute(path: str | os.PathLike) -> Path:

@@ -9,9 +9,8 @@ import numpy as np
 
 from mpsoftmax.face.data.dataset import Dataset
 from mpsoftmax.face.data.decode import DamagedImage, load_image
-from mpsoftmax.face.data.formats import open_dataset
 from mpsoftmax.face.data.loader import MAX_DAMAGED, too_damaged
-from mpsoftmax.face.data.sweep import add_source_arguments, sweep
+from mpsoftmax.face.data.sweep import add_source_arguments, open_source, sweep
 
 _PROBLEMS_SHOWN = 20
 _SIZES_SHOWN = 5
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        dataset = open_dataset(args.path, args.images)
+        dataset = open_source(args)
     except (ValueError, OSError) as error:
         if args.json:
             print(json.dumps({"images": None, "classes": None, "problems": [str(error)]}))

@@ -1,158 +1,209 @@
-"""Scan a list of images: im2rec's `.lst`, InsightFace's `.lst`, or LFW's list of people."""
+"""Scan a list of images: a table with a column of paths, and perhaps one of labels."""
 
-import os
-import re
 from array import array
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
-from mpsoftmax.face.data.dataset import renumber
-from mpsoftmax.face.data.decode import SUFFIXES
-from mpsoftmax.face.data.files import ImageFiles, Strings
+from mpsoftmax.face.data.columns import Choice, Columns, image_position, is_path_heading
+from mpsoftmax.face.data.decode import has_image_suffix
+from mpsoftmax.face.data.files import ImagesNotFound, Strings, locate_images
+from mpsoftmax.face.data.labels import Labels
+from mpsoftmax.face.data.people import is_person_row, scan_people
 from mpsoftmax.face.data.scan import Scan, Watch, progress_bar
-from mpsoftmax.face.data.text import read_rows, whole_number
+from mpsoftmax.face.data.text import (
+    Row,
+    is_comment,
+    is_number,
+    is_spreadsheet_error,
+    quote,
+    read_table,
+    trimmed,
+)
 
-Rows = Iterator[tuple[int, list[str]]]
-
-_is_number = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?").fullmatch
-_is_absolute = re.compile(r"/|[A-Za-z]:/").match
-_MOST_IMAGES_OF_A_PERSON = 9999  # LFW numbers them with four digits.
 _MOST_HEADINGS = 10
-_PROBES = 32
+# Enough for labels to repeat, unlike an index, in a shuffled list of millions of classes.
+_SAMPLE_ROWS = 20_000
 
 
-def scan_list(path: Path, watch: Watch) -> Scan:
+@dataclass(frozen=True)
+class ListOptions:
+    """As `open_dataset` describes them."""
+
+    images: Path | None = None
+    path_column: Choice = None
+    label_column: Choice = None
+    needs_labels: bool = True
+
+
+def scan_list(path: Path, watch: Watch, options: ListOptions) -> Scan:
     watch.add(path)
-    rows = read_rows(path)
-    totals: list[tuple[int, list[str]]] = []
-    notes: list[str] = []
-    for line, fields in islice(rows, _MOST_HEADINGS + 1):
-        numbers = [bool(_is_number(field)) for field in fields]
-        data = chain([(line, fields)], rows)
-        if numbers == [True]:
-            totals.append((line, fields))
-            continue
-        if any(x.lower().endswith(SUFFIXES) for x in fields) or (numbers[0] and len(fields) > 2):
-            scan = _scan_images(path, data)
-        elif numbers == [False, True]:
-            scan = _scan_people(path, chain(totals, data))
-        else:
-            notes.append(f"line {line} was skipped as a heading: {_quote(fields)}")
-            continue
-        return replace(scan, notes=notes + scan.notes)
+    separator, table = read_table(path)
+    first_rows = list(islice(table, _SAMPLE_ROWS))
+    sample = [row for row in first_rows if not is_comment(row[1])]
+    rest = (row for row in table if not is_comment(row[1]))
+    start, lists_people = _first_entry(path, [cells for _, cells in sample], options)
+    titles = [row for row in sample[:start] if not _is_count(row[1])]
+    if lists_people:
+        scan = scan_people(path, chain((row for row in sample if row not in titles), rest))
+    else:
+        above = [row for row in first_rows if row[0] < sample[start][0]]
+        heading = _heading(titles or above, separator, options)
+        sample = sample[start:]
+        if separator == " ":
+            path_start = _path_start(path, sample, options.images)
+            sample, rest = list(_rejoined(sample, path_start)), _rejoined(rest, path_start)
+        columns = Columns(heading, [cells for _, cells in sample])
+        scan = _scan_images(path, chain(sample, rest), columns, heading, options)
+        titles = titles[:-1] if heading else titles
+    scan.notes[:0] = [
+        f"line {line} was skipped as a heading: {quote(trimmed(cells))}" for line, cells in titles
+    ]
+    return scan
+
+
+def _first_entry(path: Path, rows: list[list[str]], options: ListOptions) -> tuple[int, bool]:
+    """How many rows come before the entries, and whether those are LFW's people."""
+    top = list(enumerate(rows[: _MOST_HEADINGS + 1]))
+    for place, cells in top:
+        numbers = [bool(is_number(cell)) for cell in trimmed(cells)]
+        is_lst_row = len(numbers) > 2 and numbers[0] and numbers.count(False) == 1
+        if is_lst_row or image_position(cells) is not None:
+            return place, False
+    # So the paths have no suffix, if there are any.
+    for place, cells in reversed(top[: len(rows) - 1]):
+        if any(is_path_heading(cell) or cell == options.path_column for cell in cells):
+            return place + 1, False
+    for place, cells in top:
+        if is_person_row(cells) and options.path_column is options.label_column is None:
+            return place, True
+    for place, cells in top:
+        if options.path_column is not None or any("/" in cell for cell in cells):
+            return place, False
     raise ValueError(f"{path} is not a list of images: no image is named in its first lines")
 
 
-def _quote(fields: list[str]) -> str:
-    return repr(", ".join(fields)[:200])
+def _is_count(cells: list[str]) -> bool:
+    return len(trimmed(cells)) == 1 and bool(is_number(cells[-1]))
 
 
-def _scan_images(path: Path, rows: Rows) -> Scan:
-    labels, hashes = array("q"), array("q")
+def _heading(above: list[Row], separator: str, options: ListOptions) -> list[str]:
+    """The last row above the entries, if it names columns. NumPy writes it as a comment."""
+    cells = above[-1][1] if above else [""]
+    is_prose = separator == " " or is_comment(cells)
+    if separator == " " and cells[0] == "#":
+        cells = cells[1:]
+    cells = [cell.removeprefix("#").strip() for cell in cells]
+    chosen = (options.path_column, options.label_column)
+    if any(is_path_heading(cell) or cell in chosen for cell in cells):
+        return cells
+    return cells if len(trimmed(cells)) > 1 and not is_prose else []
+
+
+def _path_start(path: Path, sample: list[Row], images: Path | None) -> int:
+    """`Bo Li/1.jpg` may be a path, or a label and a path. Only the files can tell."""
+    ends = Counter(image_position(cells) or 0 for _, cells in sample)
+    usual_end = ends.most_common(1)[0][0]
+    for start in range(usual_end, -1, -1) if usual_end else ():
+        paths = (cells[start] for _, cells in _rejoined(sample, start) if start < len(cells))
+        with suppress(ImagesNotFound):
+            locate_images(path, Strings.join(x.replace("\\", "/") for x in paths), images)
+            return start
+    return min(ends)
+
+
+def _rejoined(rows: Iterable[Row], start: int) -> Iterator[Row]:
+    """Mend paths that hold spaces, in a list that spaces separate."""
+    for line, cells in rows:
+        if more := image_position(cells[start:]):
+            end = start + more + 1
+            cells = [*cells[:start], " ".join(cells[start:end]), *cells[end:]]
+        yield line, cells
+
+
+class _RowReader:
+    def __init__(self, columns: Columns, options: ListOptions) -> None:
+        self.path = columns.path(options.path_column)
+        self.label = columns.label(options.label_column, self.path)
+        self.aligned = columns.aligned(self.path, self.label)
+        self._width = max(columns.width, len(columns.heading))
+        self._needs_labels = options.needs_labels
+        self._has_suffixes = self.path in columns.images
+        roles = {0: "index", self.aligned: "aligned", self.path: "path", self.label: "label"}
+        places = range(min(self._width, 12))
+        self.layout = ", ".join(roles.get(place, "other") for place in places)
+
+    def read(self, cells: list[str]) -> tuple[str, str]:
+        """The row's path, and its label or else its folder."""
+        name = cells[self.path] if self.path < len(cells) else ""
+        if self._has_suffixes and not has_image_suffix(name):
+            if len(cells) > 2 and all(map(is_number, cells[:-1])):
+                name = cells[-1]  # im2rec allows each row its own number of labels.
+            if is_number(name) or not ("." in name or "/" in name):
+                name = ""
+        if "\n" in name or "\r" in name or "\0" in name:
+            raise ValueError(f"{quote([name])} is not a path; is a quotation mark left open?")
+        name = name.replace("\\", "/")
+        if self.label is None:
+            label = name.rpartition("/")[0] or "."
+        else:
+            label = cells[self.label] if self.label < len(cells) else ""
+        lacks_label = not label or is_spreadsheet_error(label)
+        if not name or "\n" in label or (lacks_label and self._needs_labels):
+            raise ValueError(f"expected {self.layout}: {quote(cells)}")
+        if len(cells) > self._width and self.label is not None and not is_number(label):
+            raise ValueError(f"{quote(cells)} has too many cells; does a name need quotes?")
+        return name, label
+
+
+def _scan_images(
+    path: Path, rows: Iterable[Row], columns: Columns, heading: list[str], options: ListOptions
+) -> Scan:
+    try:
+        reader = _RowReader(columns, options)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    labels, hashes = Labels(), array("q")
     unaligned = 0
 
     def paths() -> Iterator[str]:
         nonlocal unaligned
         with progress_bar("scanning", None, "line") as bar:
-            for line, fields in rows:
+            for line, cells in rows:
+                if cells == heading:  # Tables were joined.
+                    continue
                 try:
-                    name, label, aligned = _parse_image_row(fields)
+                    name, label = reader.read(cells)
                 except ValueError as error:
                     raise ValueError(f"{path}, line {line}: {error}") from None
-                labels.append(label)
+                labels.add(label, line)
                 hashes.append(hash(name))
-                unaligned += not aligned
+                unaligned += reader.aligned is not None and cells[reader.aligned][:1] == "0"
                 bar.update()
                 yield name
 
     names = Strings.join(paths())
+    try:
+        if reader.label is None:
+            classes = labels.as_folders(options.needs_labels)
+        else:
+            classes = labels.as_classes(reader.layout, may_mix=options.label_column is not None)
+    except ValueError as error:
+        if options.needs_labels:
+            raise ValueError(f"{path}, {error}") from None
+        classes = labels.as_names()  # Nothing is trained on them, so -1 or a blank does no harm.
     oddities = {
         "images marked as not aligned, which are used whole": unaligned,
         "lines that repeat an earlier line's image": len(hashes) - len(np.unique(hashes)),
     }
     notes = [f"{what}: {count}" for what, count in oddities.items() if count]
-    return Scan("list", *renumber(np.asarray(labels)), names.ends, names.text, notes)
-
-
-def _parse_image_row(fields: list[str]) -> tuple[str, int, bool]:
-    """Return (path, label, aligned). Where the path stands tells the two forms apart."""
-    words = [place for place, field in enumerate(fields) if not _is_number(field)]
-    if len(fields) >= 3 and words == [len(fields) - 1]:
-        name, label, aligned = fields[-1], fields[1], True
-    elif len(fields) >= 3 and words == [1]:
-        name, label, aligned = fields[1], fields[2], whole_number(fields[0]) != 0
-    else:
-        raise ValueError(f"expected index, label, path or aligned, path, label: {_quote(fields)}")
-    if "\n" in name or "\r" in name or "\0" in name:
-        raise ValueError(f"{_quote([name])} is not a path; is a quotation mark left open?")
-    return name.replace("\\", "/"), whole_number(label), aligned
-
-
-def _scan_people(path: Path, rows: Rows) -> Scan:
-    counts: dict[str, int] = {}
-    promised = None
-    for line, fields in rows:
-        try:
-            if len(fields) == 1 and _is_number(fields[0]):  # How many people follow.
-                promised = len(counts) + whole_number(fields[0])
-                continue
-            count = whole_number(fields[1]) if len(fields) == 2 else 0
-            if not 1 <= count <= _MOST_IMAGES_OF_A_PERSON:
-                raise ValueError(
-                    f"expected a name and 1 to {_MOST_IMAGES_OF_A_PERSON} images: {_quote(fields)}"
-                )
-            if fields[0] in counts:
-                raise ValueError(f"{fields[0]} is listed twice")
-        except ValueError as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
-        counts[fields[0]] = count
-    agrees = promised in (None, len(counts))
-    notes = [] if agrees else [f"the list announces {promised} people but names {len(counts)}"]
-    names = Strings.join(
-        f"{name}/{name}_{number:04}.jpg"
-        for name, count in counts.items()
-        for number in range(1, count + 1)
-    )
-    labels = np.repeat(list(counts), list(counts.values()))
-    return Scan("people", *renumber(labels), names.ends, names.text, notes)
-
-
-def locate_images(
-    path: Path, paths: Strings, folder: Path | None, flag: str = "--images"
-) -> ImageFiles:
-    """Find where a list's paths start: in `folder`, else beside the list or one folder down.
-
-    Absolute paths from another machine lose as little of their common start as it takes.
-    Errors name `flag` as the way to give `folder`.
-    """
-    places = np.unique(np.linspace(0, len(paths.ends) - 1, _PROBES).astype(int))
-    probes = [paths[place] for place in places]
-    prefixes, first = [""], probes[0]
-    if _is_absolute(first):
-        starts = (first[: end + 1] for end, letter in enumerate(first) if letter == "/")
-        prefixes += [start for start in starts if all(x.startswith(start) for x in probes)]
-
-    def holds_images(root: Path, prefix: str) -> bool:
-        return any(os.path.isfile(root / probe.removeprefix(prefix)) for probe in probes)
-
-    base = folder or path.parent
-    for prefix in prefixes:
-        if holds_images(base, prefix):
-            return ImageFiles(str(base), paths, prefix)
-    below = [] if folder else sorted(child for child in base.iterdir() if child.is_dir())
-    for prefix in prefixes:
-        roots = [root for root in below if holds_images(root, prefix)]
-        if len(roots) > 1:
-            raise ValueError(
-                f"the images of {path} may be in {roots[0]} or {roots[1]}; choose with {flag}"
-            )
-        if roots:
-            return ImageFiles(str(roots[0]), paths, prefix)
-    raise ValueError(
-        f"the images of {path}, such as {probes[0]}, are not in {base}; "
-        f"give their folder with {flag}"
-    )
+    if reader.label is None and columns.width > 1:
+        notes.append("no column holds labels, so each image's folder is its label")
+    elif reader.label is not None and heading and columns.width > 2:
+        notes.append(f"the labels are those of column {columns.title(reader.label)}")
+    return Scan("list", *classes, names.ends, names.text, notes)

@@ -16,10 +16,9 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from mpsoftmax.face.data.decode import DamagedImage, decode_image
-from mpsoftmax.face.data.formats import open_dataset
 from mpsoftmax.face.data.recordio import encode_record
 from mpsoftmax.face.data.records import FLOAT32_EXACT
-from mpsoftmax.face.data.sweep import add_source_arguments, sweep
+from mpsoftmax.face.data.sweep import add_source_arguments, open_source, sweep
 
 _LARGEST_SIZE = 4096
 
@@ -43,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     for target in map(records.with_name, reversed(names)):
         if target.exists():
             raise ValueError(f"{target} already exists; choose another folder")
-    dataset = open_dataset(args.path, args.images)
+    dataset = open_source(args)
     if dataset.num_classes > FLOAT32_EXACT:
         raise ValueError(f"a .rec holds {FLOAT32_EXACT} classes at most, not {dataset.num_classes}")
     for note in dataset.notes:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from mpsoftmax.face.data.files import Strings
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 # Smaller data sets scan in a moment, so they leave nothing behind.
 CACHE_FROM = 50_000
 
@@ -59,17 +59,20 @@ def progress_bar(action: str, total: int | None, unit: str) -> "tqdm[Any]":
     )
 
 
-def cached_scan(path: Path, scanner: Callable[[Path, Watch], Scan]) -> Scan:
-    """Scan `path`, or map the arrays of an earlier scan if nothing it read has changed."""
+def cached_scan(path: Path, scanner: Callable[[Watch], Scan], options: object = None) -> Scan:
+    """Scan `path`, or map the arrays of an earlier scan if nothing it read has changed.
+
+    `options` is whatever else decides the scanner's result.
+    """
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    key = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    key = hashlib.sha256(os.fsencode(f"{path} {options!r}")).hexdigest()[:32]
     entry = Path(home, "mpsoftmax", f"scans-{CACHE_VERSION}", key)
     try:
         return _load(entry)
     except (OSError, ValueError, KeyError, EOFError):
         shutil.rmtree(entry, ignore_errors=True)
     watch = Watch()
-    scan = scanner(path, watch)
+    scan = scanner(watch)
     if len(scan.labels) >= CACHE_FROM:
         try:
             _store(entry, scan, watch)

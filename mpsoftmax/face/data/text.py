@@ -4,40 +4,76 @@ import csv
 import re
 from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
+from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.run.text import text_encoding
 
-_is_comment = re.compile(r"#(?!N/A|[A-Z/0]+[!?])").match  # Not a spreadsheet's #DIV/0!
+Row = tuple[int, list[str]]  # The line's number and its cells.
+
+is_number = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?").fullmatch
+is_spreadsheet_error = re.compile(r"#(N/A|[A-Z/0]+[!?])").match  # Such as #DIV/0!
 _SAMPLE_LINES = 50
 _LARGEST_NUMBER = 2**63 - 1
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield (line number, fields), without blank rows, comments and empty cells at either end."""
-    with open(path, encoding=text_encoding(path), newline="") as file:
+def read_table(path: Path) -> tuple[str, Iterator[Row]]:
+    """The separator, and every row that is not blank, with each cell in its own column."""
+    encoding = text_encoding(path)
+    with open(path, encoding=encoding, newline="") as file:
         sample = [line.lstrip("\ufeff") for line in islice(file, _SAMPLE_LINES)]
-        rows = csv.reader(chain(sample, file), delimiter=_separator(sample), skipinitialspace=True)
-        try:
-            for row in rows:
-                fields = [field.strip() for field in row]
-                while fields and not fields[-1]:
-                    fields.pop()
-                while fields and not fields[0]:
-                    del fields[0]
-                if fields and not _is_comment(fields[0]):
-                    yield rows.line_num, fields
-        except csv.Error as error:
-            raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
+    separator = _separator(sample)
+
+    def rows() -> Iterator[Row]:
+        with open(path, encoding=encoding, newline="") as file:
+            lines = chain(sample, islice(file, len(sample), None))
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            try:
+                for row in reader:
+                    cells = [cell.strip() for cell in row]
+                    while cells and not cells[-1]:
+                        cells.pop()
+                    if cells:
+                        yield reader.line_num, cells
+            except csv.Error as error:
+                raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+
+    return separator, rows()
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The rows without comments and without empty cells at either end."""
+    for line, cells in read_table(path)[1]:
+        if not is_comment(cells):
+            yield line, trimmed(cells)
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    return list(dropwhile(lambda cell: not cell, cells))
+
+
+def is_comment(cells: list[str]) -> bool:
+    first = cells[0] or next(filter(None, cells), "")
+    return first.startswith("#") and not is_spreadsheet_error(first)
+
+
+def quote(cells: list[str]) -> str:
+    return repr(", ".join(cells)[:200])
+
+
+def heading_key(cell: str) -> str:
+    """`Class ID`, `class_id` and `classId` are one heading."""
+    return re.sub(r"[\W_]", "", cell.lower())
 
 
 def _separator(sample: list[str]) -> str:
     """A path may hold commas or spaces, so the rarer separators get the first try."""
     marks = "\t;, "
-    found = [set(line.strip()) & set(marks) for line in sample if not _is_comment(line)]
-    found = list(filter(None, found))
-    return next((x for x in marks if 2 * sum(x in line for line in found) >= len(found)), " ")
+    lines = [line.strip() for line in sample if not is_comment([line])]
+    # A title or a count with no separator says nothing. A bare path says that there is none.
+    lines = [line for line in lines if set(line) & set(marks) or has_image_suffix(line)]
+    return next((x for x in marks if 2 * sum(x in line for line in lines) >= len(lines)), " ")
 
 
 def whole_number(text: str) -> int:

@@ -1,110 +1,80 @@
-"""Reads LFW's pair lists and `path path 1|0` lists, and finds their images."""
+"""Reads a list of pairs, in whichever form it has, and finds its images."""
 
 import math
 import os
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
-from mpsoftmax.face.data.decode import SUFFIXES
-from mpsoftmax.face.data.files import ImageFiles, Strings
-from mpsoftmax.face.data.lists import locate_images
-from mpsoftmax.face.data.text import read_rows, whole_number
-
-_LABELS = {
-    **dict.fromkeys(("1", "true", "yes"), True),
-    **dict.fromkeys(("0", "-1", "false", "no"), False),
-}
-_FORMS = "`name i j`, `name i name j` or `path path 1|0`"
-
-
-class _Pair(NamedTuple):
-    first: str
-    second: str
-    same: bool
+from mpsoftmax.face.data.decode import has_image_suffix
+from mpsoftmax.face.data.files import Strings, locate_images
+from mpsoftmax.face.data.text import Row, is_comment, read_table, trimmed
+from mpsoftmax.face.verification.pair_forms import FORMS, number, read_entries
 
 
 def read_pair_list(path: Path, folder: Path | None, flag: str) -> tuple[list[str], list[bool]]:
     """The image files, two for each pair, and whether each pair is one person."""
-    pairs = _read_pairs(path)
-    if not pairs:
-        raise ValueError(f"{path} holds no pairs: its lines should be {_FORMS}")
-    images = _locate(path, [name for pair in pairs.values() for name in pair[:2]], folder, flag)
-    files = [images.name(index) for index in range(2 * len(pairs))]
-    lines = list(pairs)
-    for index, file in enumerate(files):
-        if not os.path.isfile(file):
-            raise ValueError(f"{path}, line {lines[index // 2]}: {file!r} does not exist")
-    return files, [pair.same for pair in pairs.values()]
-
-
-def _read_pairs(path: Path) -> dict[int, _Pair]:
-    """The pairs by line number. Names in LFW's form have no suffix yet."""
-    pairs: dict[int, _Pair] = {}
-    announced = 0
-    for line, fields in read_rows(path):
-        if pair := _parse(fields):
-            pairs[line] = pair
-        elif not pairs and not announced and (count := _count(fields)):
-            announced = count
-        elif pairs or not _is_heading(fields):
-            raise ValueError(f"{path}, line {line}: {' '.join(fields)[:200]!r} is not {_FORMS}")
+    rows = [row for row in read_table(path)[1] if not is_comment(row[1])]
+    start, heading, announced = _read_top(rows)
+    if start == len(rows):
+        raise ValueError(f"{path} holds no pairs: its lines should be {FORMS}")
+    try:
+        pairs = read_entries(*_without_margin(heading, rows[start:]))
+    except ValueError as error:
+        raise ValueError(f"{path}, {error}") from None
     # LFW's count is of the pairs of each kind; other lists give the total.
     if announced and len(pairs) not in (announced, 2 * announced):
         raise ValueError(
             f"{path} has {len(pairs)} pairs, but its count line announces {2 * announced}: "
             "if it was changed on purpose, remove that line"
         )
-    return pairs
+    names = Strings.join(name.replace("\\", "/") for pair in pairs for name in pair.images)
+    images = locate_images(path, names, folder, flag)
+    files = [images.name(index) for index in range(2 * len(pairs))]
+    for file, line in zip(files, (line for pair in pairs for line in pair.lines)):
+        if not os.path.isfile(file):
+            raise ValueError(f"{path}, line {line}: {file!r} does not exist")
+    return files, [pair.same for pair in pairs]
 
 
-def _parse(fields: list[str]) -> _Pair | None:
-    match fields:
-        case [first, second, label, *notes] if _is_image(first) and _is_image(second):
-            same = _LABELS.get(label.lower().removesuffix(".0"))
-            # A further number could be the label just as well.
-            if same is not None and all(_number(note) is None for note in notes):
-                return _Pair(first.replace("\\", "/"), second.replace("\\", "/"), same)
-        case [name, i, j]:
-            return _parse([name, i, name, j])
-        case [name, i, other, j] if _number(i) is not None and _number(j) is not None:
-            first, second = f"{name}/{name}_{_number(i):04}", f"{other}/{other}_{_number(j):04}"
-            return _Pair(first, second, name == other)
-    return None
+def _read_top(rows: list[Row]) -> tuple[int, list[str], int]:
+    """Where the entries start, the last heading above them, and what a count line announces."""
+    heading: list[str] = []
+    announced = 0
+    for place, (_, cells) in enumerate(rows):
+        if not announced and (count := _count(cells)):
+            announced = count
+        elif _is_heading(cells):
+            heading = cells
+        else:
+            return place, heading, announced
+    return len(rows), heading, announced
 
 
-def _count(fields: list[str]) -> int:
+def _count(cells: list[str]) -> int:
     """What a line of `pairs` or `folds pairs` announces; 0 for any other line."""
-    words = " ".join(fields).split()
-    return math.prod(_number(word) or 0 for word in words) if len(words) <= 2 else 0
+    words = " ".join(cells).split()
+    return math.prod(number(word) or 0 for word in words) if len(words) <= 2 else 0
 
 
-def _locate(path: Path, names: list[str], folder: Path | None, flag: str) -> ImageFiles:
-    def ending_in(suffix: str) -> ImageFiles:
-        paths = Strings.join(name if _is_image(name) else name + suffix for name in names)
-        return locate_images(path, paths, folder, flag)
-
-    try:
-        return ending_in(".jpg")
-    except ValueError as error:
-        try:
-            return ending_in(".png")  # Face aligners often save LFW's crops as PNG.
-        except ValueError:
-            raise error from None
-
-
-def _number(field: str) -> int | None:
-    try:
-        return whole_number(field)
-    except ValueError:
-        return None
-
-
-def _is_image(field: str) -> bool:
-    return field.lower().endswith(SUFFIXES)
-
-
-def _is_heading(fields: list[str]) -> bool:
+def _is_heading(cells: list[str]) -> bool:
     """A title or column names. What could be a damaged pair is not skipped."""
-    words = " ".join(fields).split()
-    could_be_lfw = len(words) <= 5 and any(_number(field) is not None for field in fields)
-    return not could_be_lfw and not any(map(_is_image, words))
+    if cells[0] == "" and cells[1:] in (["0", "1", "2"], ["0", "1", "2", "3"]):
+        return True  # pandas numbers columns that have no names.
+    words = " ".join(cells).split()
+    could_be_pair = len(words) <= 5 and any(number(cell) is not None for cell in cells)
+    return not could_be_pair and not any(map(has_image_suffix, words))
+
+
+def _without_margin(heading: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """Drop empty columns on the left, and then an index."""
+    margin = min(len(cells) - len(trimmed(cells)) for _, cells in rows)
+    width = min(len(cells) for _, cells in rows)
+    if len(heading) == width - 1:  # R and pandas may leave out the index's heading.
+        heading = ["", *heading]
+    firsts = [number(cells[margin]) for _, cells in rows]
+    counts_up = all(a is not None and b == a + 1 for a, b in pairwise(firsts))
+    is_headed = heading[margin : margin + 1] in ([""], ["index"], ["Unnamed: 0"])
+    # Of three columns, the first may be images that are named by number.
+    has_room = width - margin > 3 or any(map(has_image_suffix, rows[0][1]))
+    margin += has_room and None not in firsts and (counts_up or is_headed)
+    return heading[margin:], [(line, cells[margin:]) for line, cells in rows]
