@@ -36,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
     if args.batch_size < 1:
         raise ValueError(f"--batch-size {args.batch_size} is not positive")
     pairs = read_pairs(args.pairs, args.images)
+    for note in pairs.notes:
+        print(note, file=sys.stderr)
     if args.roc:
         from mpsoftmax.face.verification import plot  # Matplotlib is slow to import.
 

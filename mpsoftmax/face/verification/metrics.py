@@ -15,6 +15,20 @@ def fold_accuracies(distances: np.ndarray, same: np.ndarray) -> tuple[np.ndarray
     return correct[np.arange(FOLDS), chosen] / sizes, THRESHOLDS[chosen]
 
 
+def needs_dealing(same: np.ndarray) -> bool:
+    """Whether a consecutive fold holds one kind of pair, though there are enough for all folds."""
+    is_enough = FOLDS <= np.count_nonzero(same) <= len(same) - FOLDS
+    return is_enough and any(fold.all() or not fold.any() for fold in np.array_split(same, FOLDS))
+
+
+def fold_order(same: np.ndarray) -> np.ndarray:
+    """The order in which to cut pairs into folds: their own, or each kind dealt out in turn."""
+    if not needs_dealing(same):
+        return np.arange(len(same))
+    by_kind = np.argsort(~same, kind="stable")
+    return np.concatenate([by_kind[fold::FOLDS] for fold in range(FOLDS)])
+
+
 def roc(distances: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The false and the true accept rates at every distinct threshold, from (0, 0) to (1, 1)."""
     if same.all() or not same.any():

@@ -8,7 +8,7 @@ import numpy as np
 
 from mpsoftmax.face.data.decode import ImageSource
 from mpsoftmax.face.verification.bin_file import read_bin
-from mpsoftmax.face.verification.metrics import FOLDS
+from mpsoftmax.face.verification.metrics import FOLDS, needs_dealing
 from mpsoftmax.face.verification.pair_list import read_pair_list
 
 
@@ -20,6 +20,7 @@ class Pairs:
     names: Sequence[str]
     indices: np.ndarray
     same: np.ndarray
+    notes: tuple[str, ...] = ()  # What the user should know about how they are scored.
 
 
 def read_pairs(file: str | Path, images: str | Path | None = None, flag: str = "--images") -> Pairs:
@@ -37,4 +38,9 @@ def read_pairs(file: str | Path, images: str | Path | None = None, flag: str = "
     name_of: dict[bytes | str, str] = dict(zip(sources, names))
     index_of = {source: index for index, source in enumerate(name_of)}
     indices = np.array([index_of[source] for source in sources]).reshape(-1, 2)
-    return Pairs(list(name_of), list(name_of.values()), indices, np.array(same))
+    dealt = (
+        f"in the order of {file.name}, a fold would hold only one kind of pair, "
+        f"so each kind is dealt out to the {FOLDS} folds in turn"
+    )
+    notes = (dealt,) if needs_dealing(np.array(same)) else ()
+    return Pairs(list(name_of), list(name_of.values()), indices, np.array(same), notes)

@@ -28,7 +28,8 @@ class Report:
 
     def summary(self, fars: Sequence[float] = FARS) -> dict[str, Any]:
         """The scores, ready for JSON. Without both kinds of pair, a TAR is `None`."""
-        accuracies, thresholds = metrics.fold_accuracies(self.distances, self.same)
+        order = metrics.fold_order(self.same)
+        accuracies, thresholds = metrics.fold_accuracies(self.distances[order], self.same[order])
         has_roc = self.same.any() and not self.same.all()
         return {
             "accuracy": float(accuracies.mean()),

@@ -20,7 +20,35 @@ def paths(rows, mark, same="1", different="0"):
     return "\n".join(mark.join([*as_paths(r), same if len(r) == 3 else different]) for r in rows)
 
 
+def table(rows, heading, row):
+    lines = [
+        row.format(
+            *as_paths(r),
+            *(path.removesuffix(".jpg") for path in as_paths(r)),
+            same=int(len(r) == 3),
+            index=index,
+            fold=index // 6,
+            mark=(index + 1) * (len(r) == 3),
+        )
+        for index, r in enumerate(rows)
+    ]
+    return "\n".join([heading, *lines])
+
+
+def indexed(text):
+    return "\n".join(f"{index},{line}" for index, line in enumerate(text.splitlines()))
+
+
 FORMS = {
+    "label first": lambda rows: table(rows, "", "{same} {0} {1}"),
+    "index": lambda rows: table(rows, ",0,1,2", "{index},{0},{1},{same}"),
+    "more numbers": lambda rows: table(rows, "", "{0},{1},{mark},{same},0.5"),
+    "by heading": lambda rows: table(rows, "fold,img1,img2,is_same", "{fold},{0},{1},{same}"),
+    "no suffix": lambda rows: table(rows, "", "{2} {3} {same}"),
+    "no suffix, label first": lambda rows: table(rows, "", "{same} {2} {3}"),
+    "two lines": lambda rows: table(rows, "", "{0} {same}\n{1} {same}"),
+    "two lines, numbered": lambda rows: table(rows, "", "{0} {mark}\n{1} {mark}"),
+    "lfw with an index": lambda rows: ",name,imagenum1,imagenum2\n" + indexed(lfw(rows, ",")),
     "folds": lambda rows: "2\t3\n" + lfw(rows, "\t"),
     "count": lambda rows: "6\n" + lfw(rows, "\t") + "\n\n",
     "spaces": lambda rows: lfw(rows, "   "),
@@ -70,9 +98,31 @@ def test_the_images_may_be_elsewhere_and_png(tmp_path, pair_file, faces, rows):
         (lambda rows: "Ann_Lee,n/a,2\n" + lfw(rows, ","), "line 1: 'Ann_Lee n/a 2' is not"),
         (lambda rows: paths(rows, " ", same="0 1"), r"line 1: .*jpg 0 1' is not"),
         (lambda rows: paths(rows, " ", same="2"), r"line 1: .*jpg 2' is not"),
+        (lambda rows: table(rows, "", "{0} {1}"), "line 2: .* is not followed by a label"),
+        (lambda rows: table(rows, "", "{fold} {0} {1} {same}"), "column 1 or 4 may be the label"),
+        (lambda rows: table(rows, "a,b,different", "{0},{1},{same}"), "1 must mean one person"),
+        (lambda rows: table(rows, "", "{0} {same}"), "line 2: .* the pair's other image"),
+        (lambda rows: table(rows, "", "{0} {index}\n{1} {index}"), "seem to number people"),
     ],
 )
 def test_a_bad_list_is_named_with_its_line(tmp_path, faces, rows, make, message):
     (tmp_path / "list").write_bytes(make(rows).encode())
     with pytest.raises(ValueError, match=message):
         read_pairs(tmp_path / "list")
+
+
+def test_images_named_by_number_are_not_taken_for_lfw(tmp_path):
+    for number in range(13):
+        (tmp_path / f"{number}.jpg").touch()
+    (tmp_path / "list").write_text("".join(f"{n} {n + 1} {n % 2}\n" for n in range(12)))
+    pairs = read_pairs(tmp_path / "list")
+    assert pairs.images == [str(tmp_path / f"{number}.jpg") for number in range(13)]
+    assert pairs.indices.tolist() == [[n, n + 1] for n in range(12)]
+    assert pairs.same.tolist() == [False, True] * 6
+
+
+def test_only_a_list_sorted_by_kind_has_a_note(tmp_path, faces, rows):
+    (tmp_path / "list").write_bytes(lfw(rows * 2, " ").encode())
+    assert read_pairs(tmp_path / "list").notes == ()
+    (tmp_path / "list").write_bytes(lfw(sorted(rows * 2, key=len), " ").encode())
+    assert "only one kind of pair" in read_pairs(tmp_path / "list").notes[0]

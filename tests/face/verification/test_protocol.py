@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mpsoftmax.face.verification.metrics import fold_order
 from mpsoftmax.face.verification.pairs import read_pairs
 from mpsoftmax.face.verification.protocol import Report, all_pairs_accuracy, verify
 
@@ -65,3 +66,21 @@ def test_a_damaged_image_is_named(pair_file, faces):
     (faces / "Bo_Ek" / "Bo_Ek_0002.jpg").write_bytes(b"text")
     with pytest.raises(ValueError, match=r"cannot read .*Bo_Ek_0002\.jpg"):
         verify(left_half, read_pairs(pair_file), (24, 24))
+
+
+@pytest.mark.parametrize(("matches", "others"), [(500, 500), (13, 24), (10, 95)])
+def test_pairs_sorted_by_kind_are_dealt_out_to_the_folds(matches, others):
+    same = np.arange(matches + others) < matches
+    distances = np.random.default_rng(0).normal(np.where(same, 1.0, 1.1), 0.4)
+    fold_of, scores = np.arange(len(same)) % 10, []
+    correct = (distances < np.arange(0, 4, 0.01)[:, None]) == same
+    for fold in range(10):
+        assert len(set(same[fold_of == fold])) == 2
+        best = correct[:, fold_of != fold].sum(1).argmax()
+        scores.append(correct[best, fold_of == fold].mean())
+    assert Report(distances, same).accuracy == pytest.approx(np.mean(scores), rel=1e-12)
+
+
+def test_folds_that_hold_both_kinds_keep_their_order():
+    same = np.arange(6000) // 300 % 2 == 0  # As in LFW's pairs.txt.
+    np.testing.assert_array_equal(fold_order(same), np.arange(6000))
