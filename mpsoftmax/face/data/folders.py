@@ -9,7 +9,8 @@ import numpy as np
 
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.files import Strings
-from mpsoftmax.face.data.scan import Scan, Watch, progress_bar
+from mpsoftmax.face.data.scan import Scan, Watch
+from mpsoftmax.run.bars import progress_bar
 
 # What macOS, Synology, Windows and Linux leave in folders, hidden files included.
 _LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")

@@ -15,7 +15,7 @@ from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.files import ImagesNotFound, Strings, locate_images
 from mpsoftmax.face.data.labels import Labels
 from mpsoftmax.face.data.people import is_person_row, scan_people
-from mpsoftmax.face.data.scan import Scan, Watch, progress_bar
+from mpsoftmax.face.data.scan import Scan, Watch
 from mpsoftmax.face.data.text import (
     Row,
     is_comment,
@@ -25,6 +25,7 @@ from mpsoftmax.face.data.text import (
     read_table,
     trimmed,
 )
+from mpsoftmax.run.bars import progress_bar
 
 _MOST_HEADINGS = 10
 # Enough for labels to repeat, unlike an index, in a shuffled list of millions of classes.
@@ -46,7 +47,7 @@ def scan_list(path: Path, watch: Watch, options: ListOptions) -> Scan:
     separator, table = read_table(path)
     first_rows = list(islice(table, _SAMPLE_ROWS))
     sample = [row for row in first_rows if not is_comment(row[1])]
-    rest = (row for row in table if not is_comment(row[1]))
+    rest: Iterator[Row] = (row for row in table if not is_comment(row[1]))
     start, lists_people = _first_entry(path, [cells for _, cells in sample], options)
     titles = [row for row in sample[:start] if not _is_count(row[1])]
     if lists_people:

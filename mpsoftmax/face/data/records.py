@@ -11,8 +11,9 @@ import numpy as np
 
 from mpsoftmax.face.data import recordio
 from mpsoftmax.face.data.dataset import renumber
-from mpsoftmax.face.data.scan import Scan, Watch, progress_bar
+from mpsoftmax.face.data.scan import Scan, Watch
 from mpsoftmax.face.data.text import read_rows, whole_number
+from mpsoftmax.run.bars import progress_bar
 
 FLOAT32_EXACT = 2**24
 

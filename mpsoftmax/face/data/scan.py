@@ -9,10 +9,8 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from mpsoftmax.face.data.files import Strings
 
@@ -50,13 +48,6 @@ class Watch:
             self.state.update(b"%d %d," % (status.st_size, status.st_mtime_ns))
         except FileNotFoundError:
             self.state.update(b"absent,")
-
-
-def progress_bar(action: str, total: int | None, unit: str) -> "tqdm[Any]":
-    """A bar that shows only on a terminal, and only once the work has proved slow."""
-    return tqdm(
-        desc=action, total=total, unit=unit, unit_scale=True, delay=2, leave=False, disable=None
-    )
 
 
 def cached_scan(path: Path, scanner: Callable[[Watch], Scan], options: object = None) -> Scan:

@@ -11,8 +11,8 @@ import numpy as np
 from mpsoftmax.face.data.dataset import Dataset, Images
 from mpsoftmax.face.data.decode import DamagedImage
 from mpsoftmax.face.data.formats import open_dataset
-from mpsoftmax.face.data.scan import progress_bar
 from mpsoftmax.face.data.workers import run_tasks
+from mpsoftmax.run.bars import progress_bar
 
 Result = TypeVar("Result")
 

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
         plot.check_drawable(pairs.same, args.roc)
     embed, image_size = open_model(args.model)
-    report = verify(embed, pairs, image_size, args.batch_size, progress=sys.stderr.isatty())
+    report = verify(embed, pairs, image_size, args.batch_size, progress=True)
     summary = report.summary(fars)
     print(json.dumps(summary) if args.json else _as_text(summary))
     if args.roc:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from mpsoftmax.face.data.decode import DamagedImage, ImageSource, decode_image
 from mpsoftmax.face.trunks.model import Embed
 from mpsoftmax.face.verification import metrics
 from mpsoftmax.face.verification.pairs import Pairs
+from mpsoftmax.run.bars import progress_bar
 
 FARS = (0.1, 0.01, 0.001)
 
@@ -76,7 +76,7 @@ def _unit_embeddings(
 ) -> np.ndarray:
     count = len(pairs.images)
     units = []
-    with tqdm(total=count, unit="image", leave=False, disable=not progress) as bar:
+    with progress_bar("embedding", count, "image", disable=not progress) as bar:
         for start in range(0, count, batch_size):
             indices = range(start, min(start + batch_size, count))
             batch = np.stack([_decode(pairs, index, image_size) for index in indices])
