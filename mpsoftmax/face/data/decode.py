@@ -72,7 +72,9 @@ def load_image(source: ImageSource) -> Image.Image:
             with suppress(SyntaxError):  # Broken EXIF leaves the pixels sound.
                 ImageOps.exif_transpose(image, in_place=True)
             rgb = _to_rgb(image)
-            if is_deep_colour and np.asarray(rgb).max() < _FAINTEST:  # Pillow kept only the high bytes.
+            if (
+                is_deep_colour and np.asarray(rgb).max() < _FAINTEST
+            ):  # Pillow kept only the high bytes.
                 raise DamagedImage("16-bit colour with values below 4096: save it with 8 bits")
             return rgb
     except Image.UnidentifiedImageError:

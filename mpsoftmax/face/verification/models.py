@@ -50,11 +50,11 @@ def _build(model: Model) -> Embed:
         return Trunk(model).to("cuda" if torch.cuda.is_available() else "cpu").embed
 
     from mpsoftmax.face.trunks import gluon
+    from mpsoftmax.face.trunks.gluon_inference import frozen_embed
     from mpsoftmax.gluon.compat import mx
 
-    trunk = gluon.Trunk(model, [mx.gpu() if mx.context.num_gpus() else mx.cpu()])
-    trunk.hybridize(static_alloc=True)
-    return trunk.embed
+    ctx = mx.gpu() if mx.context.num_gpus() else mx.cpu()
+    return frozen_embed(gluon.Trunk(model, [ctx], for_export=True), model.spec.image_size, ctx)
 
 
 def _open_graph(kind: Callable, path: Path) -> tuple[Embed, tuple[int, int]]:

@@ -6,10 +6,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT, SYMBOL_SUFFIX
 from mpsoftmax.face.trunks.architectures import USUAL_IMAGE_SIZE
+from mpsoftmax.face.trunks.gluon_inference import frozen_embed
 from mpsoftmax.gluon.compat import mx
 
 # A list of what may run, because `Custom`, `_Native` and others call code that the file names.
@@ -35,22 +34,19 @@ class MxnetModel:
         shape = symbol.attr_dict().get(MXNET_INPUT, {}).get("__shape__", "")
         sides = [int(side) for side in re.findall(r"\d+", shape)[2:]]
         self.image_size = (sides[0], sides[1]) if len(sides) == 2 else USUAL_IMAGE_SIZE
-        self._ctx = mx.gpu() if mx.context.num_gpus() else mx.cpu()
+        ctx = mx.gpu() if mx.context.num_gpus() else mx.cpu()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Cannot decide type")  # The saved types are used.
             # Module's MKLDNN pass crashes on InsightFace's MobileFaceNet; SymbolBlock skips it.
-            self._block = mx.gluon.SymbolBlock(symbol, mx.sym.var(MXNET_INPUT))
-        self._block.collect_params().load(
+            block = mx.gluon.SymbolBlock(symbol, mx.sym.var(MXNET_INPUT))
+        block.collect_params().load(
             str(parameter_file.absolute()),
-            self._ctx,
+            ctx,
             ignore_extra=True,
             cast_dtype=True,
             dtype_source="saved",
         )
-        self._block.hybridize(static_alloc=True, static_shape=True)
-
-    def embed(self, pixels: np.ndarray) -> np.ndarray:
-        return self._block(mx.nd.array(pixels, self._ctx, np.float32)).asnumpy()
+        self.embed = frozen_embed(block, self.image_size, ctx)
 
 
 def _checkpoint_files(path: Path) -> tuple[Path, Path]:
