@@ -69,7 +69,9 @@ def check_free(output: str | None, overwrite: bool, resume: bool = False) -> Non
 
 
 def _is_run(folder: Path) -> bool:
-    """Whether we wrote its config. One that a user wrote does not have all of these keys."""
+    """Whether it has one of our checkpoints, or a config with keys that only we write together."""
+    if _matching(folder / CHECKPOINTS, [f"{CHECKPOINT_NAMES}/run.json"]):
+        return True
     config = folder / CONFIG
     text = config.read_text("utf-8-sig", "replace") if config.is_file() else ""
     return {"format_version", "output", "max_skipped"} <= set(re.findall(r"(\w+):", text))

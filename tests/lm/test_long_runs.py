@@ -60,6 +60,13 @@ def test_another_programs_file_with_one_of_our_names_is_refused(refusal, flags, 
     assert contents("run") == {Path(name): b"lr: 1"}
 
 
+def test_a_run_whose_config_was_tidied_by_hand_is_still_a_run(command, flags):
+    command(f"{flags} --steps 1")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("format_version: 1", "# Mine"), "utf-16")
+    assert command("--resume run --steps 2")["steps"] == 2
+
+
 def test_a_link_to_scratch_space_is_followed(command, refusal, flags):
     Path("run").mkdir()
     Path("run/checkpoints").symlink_to("../scratch")

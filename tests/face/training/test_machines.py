@@ -112,3 +112,14 @@ def test_bad_input_in_one_mpi_process_ends_both(tiny):
     result = mpiexec(tiny[1:], [*tiny[1:], "--data", "nowhere"])
     assert result.returncode != 0
     assert "nowhere does not exist (rank 1)" in result.stderr
+
+
+@pytest.mark.slow
+def test_adamw_on_two_ranks_goes_on_bit_for_bit_and_follows_gluon(tiny, train):
+    flags = f"{STEADY} --optimizer adamw --lr 0.001 --weight-decay 0.5 --sample-rate 0.7 --resume"
+    train(f"{flags} --framework gluon --gpus 2 --output gluon")
+    for more in ("--output whole", "--output run --steps 2", "--output run"):
+        ranks = runs.start_ranks([*tiny, *f"{flags} {more}".split()], 2)
+        assert [status for status, _ in ends(ranks)] == [0, 0]
+    runs.assert_same_run("run", "whole")
+    assert runs.losses("gluon") == pytest.approx(runs.losses("whole"), rel=1e-4)
