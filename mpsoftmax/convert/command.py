@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mpsoftmax.convert.labels import LABEL_MAP, find_head, label_file, labels_beside, read_labels
 from mpsoftmax.convert.sources import Tables, bias_file, open_source
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Table
@@ -17,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         type=Path,
-        help="a saved head or a run; a folder with checkpoint_gpu_*.pt or *_centers.param; "
-        "an MXNet .params file; or a .npy matrix",
+        help="a saved head or a run; a folder with InsightFace's files for each rank; "
+        "a PyTorch checkpoint; an MXNet .params file; or a .npy matrix",
     )
     parser.add_argument(
         "destination", type=Path, help="a folder for head.load, or a .npy file for a dense matrix"
@@ -34,15 +35,34 @@ def run(args: argparse.Namespace) -> int:
     dense = destination.suffix == ".npy"
     if destination.suffix in (".npz", ".pt", ".pth", ".params", ".safetensors"):
         raise ValueError(f"cannot write a {destination.suffix} file: give a folder or a .npy file")
-    for file in (destination, bias_file(destination)) if dense else (destination / "head.json",):
+    labels = labels_beside(destination) if dense else destination / LABEL_MAP
+    outputs = (destination, bias_file(destination)) if dense else (destination / "head.json",)
+    for file in (*outputs, labels):
         if file.exists() and not args.overwrite:
             raise ValueError(f"{file} exists; pass --overwrite to replace it")
-    tables = open_source(args.source.expanduser(), args.classes)
-    (_write_dense if dense else _write_head)(tables, destination)
+    source = args.source.expanduser()
+    tables = open_source(source, args.classes)
     classes, width = tables["weight"].shape
+    names = _label_map(source, classes)
+    (_write_dense if dense else _write_head)(tables, destination)
+    if names is None:
+        labels.unlink(missing_ok=True)
+    else:
+        with replacing(labels) as partial:
+            partial.write_bytes(names)
     bias = ", with a bias," if "bias" in tables else ""
     print(f"Wrote {classes:,} classes of width {width}{bias} to {destination}")
     return 0
+
+
+def _label_map(source: Path, classes: int) -> bytes | None:
+    """It goes along with the weights, so that `--init-head` can still match rows by name."""
+    head = find_head(source)
+    file = label_file(head) if head else labels_beside(source) if source.is_file() else None
+    if file is None or not file.is_file():
+        return None
+    read_labels(file, classes)
+    return file.read_bytes()
 
 
 def _write_head(tables: Tables, folder: Path) -> None:

@@ -7,13 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from mpsoftmax.convert.labels import find_head
+from mpsoftmax.convert.torch_files import HEAD_NAME, TORCH_SUFFIXES, read_checkpoint, tensors_in
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, Table
 from mpsoftmax.core.partition import as_slice, blocks_of, split_evenly
 
 Tables = dict[str, Table]
 
-_TORCH_RANK = re.compile(r"checkpoint_gpu_(\d+)\.pt")
+# What arcface_torch has called a rank's file, the newest first.
+_TORCH_RANKS = (
+    re.compile(r"checkpoint_gpu_(\d+)\.pt"),
+    re.compile(r"softmax_fc_gpu_(\d+)\.pt"),
+    re.compile(r"rank[_:](\d+)_softmax_weight\.pt"),
+)
 _MXNET_RANK = re.compile(r"(\d+)_centers\.param")
 _MXNET_PART = re.compile(r"fc7_(\d+)_weight")
 
@@ -30,20 +37,24 @@ def open_source(path: Path, classes: int | None) -> Tables:
 
 
 def _open(path: Path, classes: int | None) -> Tables:
-    for folder in (path, path / "head", path / "last" / "head"):
-        if (folder / "head.json").is_file():
-            return _stored_head(Checkpoint(folder, "head"))
-    if files := _rank_files(path, _TORCH_RANK):
-        return {"weight": _arcface_torch(files)}
+    if folder := find_head(path):
+        return _stored_head(Checkpoint(folder, "head"))
+    for pattern in _TORCH_RANKS:
+        if files := _rank_files(path, pattern):
+            return {"weight": _arcface_torch(files)}
     if files := _rank_files(path, _MXNET_RANK):
         return {"weight": _padded(files, _centers, classes, path)}
     if path.is_file() and path.suffix == ".params":
         return _mxnet_checkpoint(path, classes)
     if path.is_file() and path.suffix == ".npy":
         return _dense(path)
+    if path.is_file() and path.suffix.lower() in (*TORCH_SUFFIXES, ".safetensors"):
+        if path.stem.endswith("_mom"):
+            raise ValueError(f"{path} holds momentum, not class weights: give its folder")
+        return _whole(path, *_torch_head(path)[:2])
     raise ValueError(
-        f"{path} is not a saved head, a .npy or .params file, or a folder with "
-        "checkpoint_gpu_0.pt or 0_centers.param"
+        f"{path} is not a saved head, a .npy, .params or PyTorch file, or a folder with "
+        "checkpoint_gpu_0.pt, softmax_fc_gpu_0.pt, rank_0_softmax_weight.pt or 0_centers.param"
     )
 
 
@@ -97,7 +108,7 @@ def _in_order(names: Iterable[str], pattern: re.Pattern[str], where: Path) -> li
 def _arcface_torch(files: list[Path]) -> Table:
     shapes, steps = [], []
     for file in files:
-        weight, step = _torch_rank(file)
+        weight, _, step = _torch_head(file)
         shapes.append(_matrix_shape(file, weight))
         steps.append(step)
     classes, width = sum(rows for rows, _ in shapes), shapes[0][1]
@@ -111,23 +122,25 @@ def _arcface_torch(files: list[Path]) -> Table:
                 f"{file} has a {shape} weight, where {len(files)} ranks of one run with {classes} "
                 f"classes would give it {(len(rows), width)}"
             )
-    return Table((classes, width), _chunks((file, _torch_rank(file)[0]) for file in files))
+    return Table((classes, width), _chunks((file, _torch_head(file)[0]) for file in files))
 
 
-def _torch_rank(file: Path) -> tuple[Any, Any]:
-    """The weight, mapped and not yet read, and the step."""
-    import torch
-
-    try:
-        state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        return state["state_dict_softmax_fc"]["weight"].detach(), state.get("global_step")
-    except PermissionError:
-        raise
-    except Exception as error:  # A damaged pickle can raise anything.
-        raise ValueError(
-            f"{file} is damaged, has no state_dict_softmax_fc, or holds more than tensors and "
-            "plain values, which could run code"
-        ) from error
+def _torch_head(file: Path) -> tuple[Any, Any, Any]:
+    """The class weights, mapped and not yet read, their bias, and the step. Those may be None."""
+    content = read_checkpoint(file)
+    tensors = tensors_in(content, file)
+    # A bare tensor, the state dict of a head alone, or a head among other things.
+    heads = [name for name in tensors if name in ("", "weight")] or [
+        name
+        for name, tensor in tensors.items()
+        if tensor.ndim == 2 and name.endswith(".weight") and HEAD_NAME.search(name)
+    ]
+    if len(heads) != 1:
+        found = f"several heads ({', '.join(heads)})" if heads else "no head's `weight`"
+        raise ValueError(f"{file} has {found}: save the (classes, width) matrix alone")
+    step = content.get("global_step") if isinstance(content, dict) else None
+    bias = tensors.get(heads[0].removesuffix("weight") + "bias")
+    return tensors[heads[0]], bias, step if isinstance(step, int) else None
 
 
 def _mxnet_checkpoint(file: Path, classes: int | None) -> Tables:

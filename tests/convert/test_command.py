@@ -140,3 +140,34 @@ def test_what_is_no_matrix_is_refused(refusal):
     assert "float32 (47,)" in refusal("vector.npy")
     np.save("objects.npy", np.array([[{}]]))
     assert "not an array of numbers" in refusal("objects.npy")
+
+
+@pytest.mark.parametrize(
+    ("name", "wrap", "zipped"),
+    [
+        ("rank_{}_softmax_weight.pt", lambda rows: rows, True),
+        ("rank:{}_softmax_weight.pt", lambda rows: rows, False),
+        ("softmax_fc_gpu_{}.pt", lambda rows: {"weight": rows}, True),
+    ],
+)
+def test_arcface_torchs_earlier_files(name, wrap, zipped, refusal):
+    for rank, rows in enumerate(np.array_split(WEIGHT, 11)):
+        file = f"in/{name.format(rank)}"
+        torch.save(wrap(torch.tensor(rows)), file, _use_new_zipfile_serialization=zipped)
+        torch.save(torch.ones(rows.shape), f"in/rank_{rank}_softmax_weight_mom.pt")
+    assert "holds momentum" in refusal("in/rank_0_softmax_weight_mom.pt")
+    convert("in out")
+    assert np.array_equal(loaded().get_weight(), WEIGHT)
+
+
+def test_the_head_in_a_scripts_checkpoint(refusal):
+    state = {"backbone.fc.weight": torch.ones(6, 9)}
+    torch.save({"state_dict": state}, "in/last.ckpt")
+    assert "no head's `weight`" in refusal("in/last.ckpt")
+    state |= {"module.head.weight": torch.tensor(WEIGHT), "module.head.bias": torch.tensor(BIAS)}
+    torch.save({"state_dict": state | {"arcface.weight": torch.ones(5, 6)}}, "in/last.ckpt")
+    assert "several heads" in refusal("in/last.ckpt")
+    torch.save({"state_dict": state, "best": np.float32(0.5)}, "in/last.ckpt")
+    convert("in/last.ckpt out")
+    head = loaded(bias=True)
+    assert np.array_equal(head.get_weight(), WEIGHT) and np.array_equal(head.get_bias(), BIAS)

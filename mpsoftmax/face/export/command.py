@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from mpsoftmax.face.export.names import ONNX_SUFFIX, SYMBOL_SUFFIX
+from mpsoftmax.face.trunks.embedding import add_trunk_argument
+from mpsoftmax.face.trunks.frameworks import framework_of
 from mpsoftmax.face.trunks.store import load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a run folder, a model folder or a model.pt")
+    parser.add_argument("model", type=Path, help="a run or model folder, model.pt or *-symbol.json")
     parser.add_argument(
         "--output",
         type=Path,
@@ -19,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"NAME{ONNX_SUFFIX}, or NAME{SYMBOL_SUFFIX} for MXNet (with NAME-0000.params)",
     )
+    add_trunk_argument(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace existing files")
 
 
@@ -27,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     for file in files:
         if file.exists() and not args.overwrite:
             raise ValueError(f"{file} exists: choose another --output, or pass --overwrite")
-    model = load_model(args.model)
+    model = load_model(args.model, args.trunk)
     for name, weight in model.weights.items():
         if not np.isfinite(weight).all():
             raise ValueError(f"{args.model} has values that are not finite, in {name}")
@@ -36,6 +39,10 @@ def run(args: argparse.Namespace) -> int:
 
         write_onnx(model, *files)
         _note_if_insightface_skips(*model.spec.image_size)
+    elif framework_of(model.spec) == "torch":
+        raise ValueError(
+            f"MXNet cannot hold the PyTorch trunk {model.spec.name}: export it as ONNX"
+        )
     else:
         from mpsoftmax.face.export.to_mxnet import write_mxnet
 

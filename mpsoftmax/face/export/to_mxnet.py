@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT
-from mpsoftmax.face.trunks.gluon import Trunk
+from mpsoftmax.face.trunks.gluon import build_trunk
 from mpsoftmax.face.trunks.model import Model
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.run.files import replacing
@@ -11,9 +11,11 @@ from mpsoftmax.run.files import replacing
 
 def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:
     """The graph takes raw pixels. Its input records the image size; 0 is any batch size."""
-    trunk = Trunk(model, [mx.cpu()], for_export=True)
+    trunk = build_trunk(model, [mx.cpu()], for_export=True)
     data = mx.sym.var(MXNET_INPUT, shape=(0, 3, *model.spec.image_size))
-    symbol = mx.sym.identity(trunk(data), name=MXNET_EMBEDDING)
+    symbol = trunk(data)
+    if symbol.name != MXNET_EMBEDDING:
+        symbol = mx.sym.identity(symbol, name=MXNET_EMBEDDING)
     statistics = set(symbol.list_auxiliary_states())
     arrays = {
         f"{'aux' if name in statistics else 'arg'}:{name}": parameter.data()

@@ -1,4 +1,4 @@
-"""Writes a trunk as ONNX, straight from its description: no framework or tracer is involved."""
+"""Writes a trunk as ONNX. One that is described as layers needs no framework for that."""
 
 from pathlib import Path
 from typing import Any
@@ -7,13 +7,15 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mpsoftmax import __version__
+from mpsoftmax.face.export.names import ONNX_INPUT, ONNX_OUTPUT
+from mpsoftmax.face.export.traced import traced_onnx
 from mpsoftmax.face.trunks import layers
+from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Model
 from mpsoftmax.run.files import replacing
 
 # Old enough for the runtimes and the converters that phones and edge devices use.
 _OPSET, _IR_VERSION = 11, 6
-_INPUT, _OUTPUT = "input", "embedding"
 _MAX_BYTES = 2**31 - 2**20  # Protocol Buffers' limit, less room for the graph.
 
 
@@ -22,26 +24,28 @@ def write_onnx(model: Model, path: Path) -> None:
     size = sum(weight.nbytes for weight in model.weights.values())
     if size > _MAX_BYTES:
         raise ValueError(f"an ONNX file holds under 2 GiB, and this trunk has {size} bytes")
-    builder = _GraphBuilder(model)
-    builder.add(model.spec.layers(), "", _INPUT)
-    builder.nodes[-1].output[0] = _OUTPUT
-    graph = helper.make_graph(
-        builder.nodes,
-        model.spec.name,
-        [_batch_of(_INPUT, 3, *model.spec.image_size)],
-        [_batch_of(_OUTPUT, model.spec.embedding_size)],
-        builder.weights,
-    )
-    proto = helper.make_model(
-        graph,
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-        producer_name="mpsoftmax",
-        producer_version=__version__,
-        doc_string="Input: RGB, NCHW, (pixel - 127.5) / 127.5. Output: the unnormalised embedding.",
+    proto = _from_layers(model) if model.spec.kind is Kind.LAYERS else traced_onnx(model)
+    proto.producer_name, proto.producer_version = "mpsoftmax", __version__
+    proto.doc_string = (
+        "Input: RGB, NCHW, (pixel - 127.5) / 127.5. Output: the unnormalised embedding."
     )
     with replacing(path) as partial:
         partial.write_bytes(proto.SerializeToString())
+
+
+def _from_layers(model: Model) -> onnx.ModelProto:
+    builder = _GraphBuilder(model)
+    builder.add(model.spec.layers(), "", ONNX_INPUT)
+    builder.nodes[-1].output[0] = ONNX_OUTPUT
+    graph = helper.make_graph(
+        builder.nodes,
+        model.spec.name,
+        [_batch_of(ONNX_INPUT, 3, *model.spec.image_size)],
+        [_batch_of(ONNX_OUTPUT, model.spec.embedding_size)],
+        builder.weights,
+    )
+    opsets = [helper.make_opsetid("", _OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
 
 class _GraphBuilder:

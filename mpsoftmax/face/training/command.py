@@ -1,10 +1,13 @@
 """`mpsoftmax train`."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.face.training.first_trunk import with_framework
 from mpsoftmax.face.training.recipe import FaceJob
+from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.run import command
 
 DEFAULT_CONFIG = "orl"
@@ -15,7 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return command.run(args, FaceConfig, DEFAULT_CONFIG, FaceJob, _describe)
+    resolve = partial(_resolve, args)
+    return command.run(args, FaceConfig, DEFAULT_CONFIG, FaceJob, _describe, resolve)
+
+
+def _resolve(args: argparse.Namespace, config: FaceConfig) -> FaceConfig:
+    if config.trunk_spec().kind is Kind.USER_CODE and args.trunk != [config.trunk]:
+        raise ValueError(
+            f"the config's trunk is built by {config.trunk}, and no file may make mpsoftmax "
+            f"import code: if you trust that code, pass --trunk {config.trunk}"
+        )
+    return with_framework(config)
 
 
 def _describe(summary: dict[str, Any]) -> str:

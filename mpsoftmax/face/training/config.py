@@ -1,10 +1,10 @@
 """The face job's config keys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mpsoftmax
-from mpsoftmax.face.trunks.architectures import ARCHITECTURES, TrunkSpec
+from mpsoftmax.face.trunks.architectures import BUILT_IN, Kind, TrunkSpec, kind_of
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.settings import setting
 
@@ -23,6 +23,10 @@ class FaceConfig(RunConfig):
         None, "a .rec, a .lst or a folder per person (default: the ORL faces)"
     )
     images: str | None = setting(None, "a .lst's images, if not beside the list")
+    path_column: str | None = setting(
+        None, "heading or number, from 1, of a list's paths, if unclear", kw_only=True
+    )
+    label_column: str | None = setting(None, "the same for its labels", kw_only=True)
     augment: str = setting(
         "flip", "jitter also moves, turns and brightens", choices=("off", "flip", "jitter")
     )
@@ -31,11 +35,15 @@ class FaceConfig(RunConfig):
     )
     max_damaged: float = setting(0.05, "share of unreadable images allowed", least=0, most=1)
 
-    trunk: str = setting("iresnet50", "the network", choices=tuple(ARCHITECTURES))
+    trunk: str = setting(
+        "iresnet50", f"the network: your own package.module:function, or {', '.join(BUILT_IN)}"
+    )
     embedding_size: int = setting(512, "width of the embedding")
     image_size: tuple[int, ...] = setting((112, 112), "height and width of the input")
-    init: str | None = setting(None, "fine-tune this run, model folder or model.pt")
-    init_head: str | None = setting(None, "a saved head whose weights fill the first classes")
+    init: str | None = setting(None, "fine-tune this run, model folder, model.pt or *-symbol.json")
+    init_head: str | None = setting(
+        None, "a run or saved head, whose people keep their class weights"
+    )
 
     loss: str = setting("arcface", "the margin, or none", choices=(*_MARGINS, "softmax"))
     margin: tuple[float, ...] = setting(
@@ -49,12 +57,22 @@ class FaceConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if ":" not in self.trunk:
+            object.__setattr__(self, "trunk", self.trunk.lower())
         self.trunk_spec()
         self.make_margin()
 
     @property
     def cpu_will_do(self) -> bool:
         return self.data is None
+
+    def resumed(self, started: "FaceConfig") -> "FaceConfig":
+        """The checkpoint has the weights, and the stored config the sizes that `init` decided."""
+        decided = ["embedding_size", "image_size"] if self.init else []
+        if self.init and Kind.USER_CODE not in (kind_of(self.trunk), kind_of(started.trunk)):
+            decided.append("trunk")
+        stored = {key: getattr(started, key) for key in decided}
+        return replace(self, init=None, init_head=None, **stored)
 
     def trunk_spec(self) -> TrunkSpec:
         sides: Any = self.image_size * 2 if len(self.image_size) == 1 else self.image_size

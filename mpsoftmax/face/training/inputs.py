@@ -1,7 +1,10 @@
 """What a run trains on and what it is scored on."""
 
+import os
+import zlib
 from collections.abc import Callable, Generator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +26,12 @@ MAX_DEFAULT_WORKERS = 8
 
 def open_training_set(config: FaceConfig) -> Dataset:
     if config.data is not None:
-        return open_dataset(config.data, config.images)
+        return open_dataset(
+            config.data,
+            config.images,
+            path_column=config.path_column,
+            label_column=config.label_column,
+        )
     images, labels = orl.load(orl.TRAIN_PEOPLE)
     size = config.trunk_spec().image_size
     return from_arrays([decode_image(image, size) for image in images], labels)
@@ -42,12 +50,29 @@ def open_scorers(config: FaceConfig) -> dict[str, Scorer]:
         file = _find_pairs(name, config.data)
         folder = config.pair_images and Path(config.pair_images).expanduser()
         pairs = read_pairs(file, folder, "--pair-images")
-        scorers[name if file.stem in scorers else file.stem] = partial(_accuracy, pairs, size)
+        scorers[name if file.stem in scorers else file.stem] = _PairScorer(pairs, size)
     return scorers
 
 
-def _accuracy(pairs: Pairs, size: tuple[int, int], embed: Embed) -> float:
-    return verify(embed, pairs, size).accuracy
+def pairs_checksum(config: FaceConfig) -> int:
+    """Of the pairs that pick the best model, and of where their images are."""
+    content = _find_pairs(config.pairs[0], config.data).read_bytes() if config.pairs else b""
+    return zlib.crc32(content + os.fsencode(config.pair_images or ""))
+
+
+def notes_on(scorers: dict[str, Scorer]) -> list[str]:
+    """What the user should know about how the verification sets are scored."""
+    of_pairs = [scorer.pairs for scorer in scorers.values() if isinstance(scorer, _PairScorer)]
+    return [note for pairs in of_pairs for note in pairs.notes]
+
+
+@dataclass(frozen=True)
+class _PairScorer:
+    pairs: Pairs
+    image_size: tuple[int, int]
+
+    def __call__(self, embed: Embed) -> float:
+        return verify(embed, self.pairs, self.image_size).accuracy
 
 
 def _find_pairs(name: str, data: str | None) -> Path:

@@ -9,49 +9,50 @@ from typing import Any
 
 import numpy as np
 
+from mpsoftmax.convert.labels import LABEL_MAP
 from mpsoftmax.face.data import Batch
 from mpsoftmax.face.training.config import FaceConfig
-from mpsoftmax.face.training.inputs import Feed, open_scorers, open_training_set
+from mpsoftmax.face.training.first_head import load_known_people
+from mpsoftmax.face.training.first_trunk import first_model
+from mpsoftmax.face.training.inputs import (
+    Feed,
+    notes_on,
+    open_scorers,
+    open_training_set,
+    pairs_checksum,
+)
 from mpsoftmax.face.training.learner import make_learner
-from mpsoftmax.face.trunks.model import Model, random_model
-from mpsoftmax.face.trunks.store import load_model, save_model
+from mpsoftmax.face.trunks.model import Model, is_statistic
+from mpsoftmax.face.trunks.store import save_model
 from mpsoftmax.run import folder
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.files import replacing
 from mpsoftmax.run.job import Plan, Scores, first_score
 
 HEAD = "head"
-LABEL_MAP = "labels.json"
 _SCORE = "accuracy"
-
-
-def _first_model(config: FaceConfig) -> tuple[Model, FaceConfig]:
-    """The trunk to start from. A trained one brings its own architecture."""
-    if config.init is None:
-        return random_model(config.trunk_spec(), config.seed), config
-    model = load_model(Path(config.init).expanduser())
-    spec = model.spec
-    return model, replace(
-        config, trunk=spec.name, embedding_size=spec.embedding_size, image_size=spec.image_size
-    )
 
 
 class FaceJob:
     def __init__(self, config: FaceConfig, devices: Devices) -> None:
-        model, config = _first_model(config)
+        model = first_model(config)
+        spec = model.spec
+        config = replace(
+            config, trunk=spec.name, embedding_size=spec.embedding_size, image_size=spec.image_size
+        )
         self.config, self._devices, self._leads = config, devices, devices.rank == 0
         self._dataset = dataset = open_training_set(config)
-        for note in dataset.notes:
-            devices.say(note)
         self._feed = Feed(dataset, config, devices)
         self._scorers = open_scorers(config) if self._leads else {}
         self.learner = make_learner(model, dataset.num_classes, config, devices)
-        if config.init_head is not None:
-            self.learner.head.load(Path(config.init_head).expanduser(), allow_fewer_classes=True)
+        origin = self._start_head()
+        if config.init is not None:
+            origin = (f"Trunk from {config.init}.", *origin)
+        height, width = spec.image_size
         batches = self._feed.loader.steps_per_epoch
         self.plan = Plan(
             description=f"{config.trunk} with {config.loss} on {len(dataset):,} images of "
-            f"{dataset.num_classes:,} people",
+            f"{dataset.num_classes:,} people, at {height} × {width} pixels",
             steps=config.total_steps(batches),
             steps_per_epoch=batches / config.accumulate,
             evaluate_every=config.verify_every,
@@ -62,17 +63,29 @@ class FaceJob:
             fixed={
                 "trunk": config.trunk,
                 "embedding_size": config.embedding_size,
-                "image_size": list(model.spec.image_size),
+                "image_size": [height, width],
                 "number of classes": dataset.num_classes,
                 "number of images": len(dataset),
                 "checksum of the labels": zlib.crc32(dataset.labels.astype("<i4").tobytes()),
             },
+            validation_checksum=devices.from_first(pairs_checksum(config) if self._leads else None),
+            notes=(*dataset.notes, *notes_on(self._scorers)),
+            origin=origin,
         )
+
+    def _start_head(self) -> tuple[str, ...]:
+        """Loads `init_head`, and returns what the log should say of the class weights."""
+        if self.config.init_head is not None:
+            source, people = Path(self.config.init_head).expanduser(), self._dataset.classes
+            return (load_known_people(self.learner.head, source, people, self._devices.team),)
+        if self.config.init is not None:
+            return ("The head is new, with random class weights; --init-head keeps trained ones.",)
+        return ()
 
     def batches(self, start: int) -> Generator[list[Batch], None, None]:
         return self._feed.steps(start, self.plan.steps)
 
-    def learning_rate(self, step: int, scores: Scores) -> float:
+    def learning_rate(self, step: int, history: object) -> float:
         return self.config.learning_rate(step, self.plan.steps)
 
     def evaluate(self) -> dict[str, float]:
@@ -94,10 +107,10 @@ class FaceJob:
     def _model(self) -> Model:
         """With running statistics averaged over all of the run's devices."""
         model = self.learner.model()
-        mine = {name: array for name, array in model.weights.items() if ".running_" in name}
+        mine = {name: array for name, array in model.weights.items() if is_statistic(name)}
         everyone = self._devices.team.allgather(mine)
         means = {name: np.mean([one[name] for one in everyone], axis=0) for name in mine}
-        return Model(model.spec, {**model.weights, **means})
+        return replace(model, weights=model.weights | means)
 
     def finish(self, output: Path, scores: Scores) -> dict[str, Any]:
         self.learner.head.save(output / folder.LAST / HEAD)

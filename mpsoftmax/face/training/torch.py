@@ -4,8 +4,9 @@ import torch
 
 from mpsoftmax.face.data import Batch
 from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Embed, Model
-from mpsoftmax.face.trunks.torch import Trunk
+from mpsoftmax.face.trunks.torch import ModuleTrunk, Trunk
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.torch import TorchLearner
 from mpsoftmax.torch import ShardedSoftmaxHead
@@ -19,9 +20,17 @@ class TorchFaceLearner(TorchLearner):
         head = ShardedSoftmaxHead(
             num_classes, model.spec.embedding_size, device=self.device, **config.head_options()
         )
-        self.train(self._placed(model), head)
+        kind = model.spec.kind
+        self.train(
+            self._placed(model),
+            head,
+            dropout=kind is not Kind.LAYERS,
+            foreign=kind is Kind.USER_CODE,
+        )
 
-    def _placed(self, model: Model) -> Trunk:
+    def _placed(self, model: Model) -> Trunk | ModuleTrunk:
+        if model.spec.kind is not Kind.LAYERS:
+            return ModuleTrunk(model).to(self.device)
         return Trunk(model).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def loss(self, batch: Batch) -> torch.Tensor:

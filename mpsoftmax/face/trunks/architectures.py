@@ -1,7 +1,9 @@
-"""The trunks. IResNet and MobileFaceNet have the weight names and shapes of arcface_torch."""
+"""The trunks. Those that arcface_torch has too have its weight names and shapes."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 
 from mpsoftmax.face.trunks.layers import (
@@ -18,10 +20,34 @@ from mpsoftmax.face.trunks.layers import (
     numbered,
     weight_shapes,
 )
+from mpsoftmax.face.trunks.vit import PATCH, VITS, count_tokens, vit_shapes
 
 USUAL_IMAGE_SIZE = (112, 112)
 MIN_SIDE, MAX_SIDE = 8, 1024
 MAX_EMBEDDING_SIZE = 8192
+SYMBOL = "mxnet_symbol"  # The name of every trunk that came from a `*-symbol.json`.
+
+
+class Kind(Enum):
+    LAYERS = auto()  # Described below, for both frameworks.
+    VIT = auto()
+    SYMBOL = auto()
+    USER_CODE = auto()
+
+
+def kind_of(name: str) -> Kind:
+    if name in ARCHITECTURES:
+        return Kind.LAYERS
+    if name in VITS:
+        return Kind.VIT
+    if name == SYMBOL:
+        return Kind.SYMBOL
+    if re.fullmatch(r"\w[\w.-]*(?<!\.py):\w+", name):
+        return Kind.USER_CODE
+    raise ValueError(
+        f"unknown trunk {name!r}: choose from {', '.join(BUILT_IN)}, "
+        "or name your own code as in an import, package.module:function"
+    )
 
 
 @dataclass(frozen=True)
@@ -33,26 +59,31 @@ class TrunkSpec:
     image_size: tuple[int, int] = USUAL_IMAGE_SIZE
 
     def __post_init__(self) -> None:
-        if self.name not in ARCHITECTURES:
-            raise ValueError(f"unknown trunk {self.name!r}: choose from {', '.join(ARCHITECTURES)}")
+        shortest = PATCH if self.kind is Kind.VIT else MIN_SIDE
         if not _is_within(self.embedding_size, 1, MAX_EMBEDDING_SIZE):
             raise ValueError(
                 f"embedding size {self.embedding_size!r} is not a whole number "
                 f"from 1 to {MAX_EMBEDDING_SIZE}"
             )
         sides = tuple(self.image_size)
-        if len(sides) != 2 or not all(_is_within(side, MIN_SIDE, MAX_SIDE) for side in sides):
+        if len(sides) != 2 or not all(_is_within(side, shortest, MAX_SIDE) for side in sides):
             raise ValueError(
                 f"image size {self.image_size!r} is not a height and a width "
-                f"from {MIN_SIDE} to {MAX_SIDE}"
+                f"from {shortest} to {MAX_SIDE}"
             )
         object.__setattr__(self, "image_size", sides)  # YAML and JSON give lists.
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.name)
 
     def layers(self) -> Chain:
         return ARCHITECTURES[self.name](self)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of every weight and running statistic, by name."""
+        """The shape of every weight and running statistic of a built-in trunk, by name."""
+        if self.kind is Kind.VIT:
+            return vit_shapes(VITS[self.name], count_tokens(self.image_size), self.embedding_size)
         return {
             prefix + name: shape
             for prefix, layer in leaves(self.layers())
@@ -128,15 +159,21 @@ def _bottleneck(inputs: int, hidden: int, outputs: int, stride: int) -> Chain:
     return replace(body, shortcut=numbered()) if stride == 1 else body
 
 
-def _mobilefacenet(spec: TrunkSpec) -> Chain:
-    body = [_mobile_conv(3, 128, 3, stride=2), _mobile_conv(128, 128, 3, groups=64)]
-    for inputs, hidden, outputs, depth in (
-        (128, 128, 128, 4),
-        (128, 256, 256, 6),
-        (256, 512, 256, 2),
-    ):
-        body.append(_bottleneck(inputs, hidden, outputs, stride=2))
-        body.append(_nested(*[_bottleneck(outputs, outputs, outputs, stride=1)] * depth))
+def _mobilefacenet(narrow: int, depths: tuple[int, ...], spec: TrunkSpec) -> Chain:
+    def stage(channels: int, hidden: int, depth: int) -> Chain:
+        return _nested(*[_bottleneck(channels, hidden, channels, stride=1)] * depth)
+
+    wide, plain = 2 * narrow, _mobile_conv(narrow, narrow, 3, groups=64)
+    body = [
+        _mobile_conv(3, narrow, 3, stride=2),
+        plain if depths[0] == 1 else stage(narrow, 128, depths[0]),
+        _bottleneck(narrow, 128, narrow, stride=2),
+        stage(narrow, 128, depths[1]),
+        _bottleneck(narrow, 256, wide, stride=2),
+        stage(wide, 256, depths[2]),
+        _bottleneck(wide, 512, wide, stride=2),
+        stage(wide, 256, depths[3]),
+    ]
     height, width = _after_four_strides(spec)
     whole_map = Conv(512, 512, (height, width), (2 / (512 * height * width)) ** 0.5, groups=512)
     features = _nested(
@@ -146,7 +183,7 @@ def _mobilefacenet(spec: TrunkSpec) -> Chain:
         Norm(spec.embedding_size, flat=True),
     )
     return Chain(
-        {"layers": numbered(*body), "conv_sep": _mobile_conv(256, 512), "features": features}
+        {"layers": numbered(*body), "conv_sep": _mobile_conv(wide, 512), "features": features}
     )
 
 
@@ -168,6 +205,9 @@ ARCHITECTURES: dict[str, Callable[[TrunkSpec], Chain]] = {
     "iresnet34": partial(_iresnet, (3, 4, 6, 3)),
     "iresnet50": partial(_iresnet, (3, 4, 14, 3)),
     "iresnet100": partial(_iresnet, (3, 13, 30, 3)),
-    "mobilefacenet": _mobilefacenet,
+    "iresnet200": partial(_iresnet, (6, 26, 60, 6)),
+    "mobilefacenet": partial(_mobilefacenet, 128, (1, 4, 6, 2)),
+    "mobilefacenet_large": partial(_mobilefacenet, 256, (2, 8, 12, 4)),
     "small": _small,
 }
+BUILT_IN = (*ARCHITECTURES, *VITS)

@@ -6,15 +6,22 @@ from typing import Any
 import numpy as np
 
 from mpsoftmax.face.trunks import layers
-from mpsoftmax.face.trunks.model import Model
+from mpsoftmax.face.trunks.architectures import Kind
+from mpsoftmax.face.trunks.gluon_graph import (
+    GraphTrunk,
+    embed_with,
+    host_weights,
+    scaled,
+    set_weights,
+)
+from mpsoftmax.face.trunks.gluon_inference import frozen_embed
+from mpsoftmax.face.trunks.model import Embed, Model
+from mpsoftmax.face.trunks.symbol_repairs import FLAT_EPSILON_FACTOR
 from mpsoftmax.gluon.compat import mx
 
 nn = mx.gluon.nn
 
 _STORED_NAMES = {"gamma": "weight", "beta": "bias", "alpha": "weight"}
-# MXNet caches CPU BatchNorm kernels by shape and epsilon. With AVX-512 it crashes in inference when
-# vectors get the kernel of equally wide 1×1 maps, so their epsilon differs in its last bits.
-_FLAT_EPSILON = layers.NORM_EPSILON * (1 + 2**-22)
 
 
 class _TrainablePReLU(mx.gluon.nn.PReLU):
@@ -52,32 +59,17 @@ class Trunk(_Chain):
     def __init__(self, model: Model, ctx: Sequence[Any], for_export: bool = False) -> None:
         super().__init__(model.spec.layers(), "", nn.PReLU if for_export else _TrainablePReLU)
         self.spec = model.spec
-        for name, parameter in self._stored_parameters().items():
-            weight = model.weights[name]
-            parameter.shape = weight.shape
-            parameter.initialize(mx.init.Zero(), ctx=list(ctx))
-            parameter.set_data(mx.nd.array(weight))
+        set_weights(self._stored_parameters(), model, ctx)
 
     def hybrid_forward(self, ops: Any, x: Any) -> Any:
-        # The converters of InsightFace's MXNet models look for a subtraction and a product.
-        scaled = (x - layers.PIXEL_MIDPOINT) * (1 / layers.PIXEL_MIDPOINT)
-        return super().hybrid_forward(ops, scaled)
+        return super().hybrid_forward(ops, scaled(x))
 
     def to_model(self) -> Model:
         """A copy of the current weights, with running statistics averaged over the devices."""
-        weights = {}
-        for name, parameter in self._stored_parameters().items():
-            copies = parameter.list_data() if ".running_" in name else parameter.list_data()[:1]
-            mean = np.mean([copy.asnumpy() for copy in copies], axis=0, dtype=np.float64)
-            weights[name] = mean.astype(np.float32)
-        return Model(self.spec, weights)
+        return Model(self.spec, host_weights(self._stored_parameters()))
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
-        """Embeds a host batch on the first context, with that context's running statistics."""
-        first = next(iter(self.collect_params().values())).list_data()[0]
-        with mx.autograd.pause():
-            embeddings = self(mx.nd.array(pixels, ctx=first.context, dtype=first.dtype))
-        return embeddings.asnumpy().astype(np.float32)
+        return embed_with(self, pixels)
 
     def _stored_parameters(self) -> dict[str, Any]:
         parameters = {}
@@ -85,6 +77,14 @@ class Trunk(_Chain):
             path, _, role = name.rpartition(".")
             parameters[f"{path}.{_STORED_NAMES.get(role, role)}"] = parameter
         return parameters
+
+
+def build_trunk(model: Model, ctx: Sequence[Any], for_export: bool = False) -> Trunk | GraphTrunk:
+    return (Trunk if model.spec.kind is Kind.LAYERS else GraphTrunk)(model, ctx, for_export)
+
+
+def embedder(model: Model, ctx: Any) -> Embed:
+    return frozen_embed(build_trunk(model, [ctx], for_export=True), model.spec.image_size, ctx)
 
 
 def _build(layer: layers.Layer, prefix: str, prelu: type) -> Any:
@@ -96,7 +96,7 @@ def _build(layer: layers.Layer, prefix: str, prelu: type) -> Any:
         case layers.Dense():
             return nn.Dense(layer.outputs, use_bias=layer.bias, prefix=prefix)
         case layers.Norm():
-            epsilon = _FLAT_EPSILON if layer.flat else layers.NORM_EPSILON
+            epsilon = layers.NORM_EPSILON * (FLAT_EPSILON_FACTOR if layer.flat else 1)
             norm = nn.BatchNorm(epsilon=epsilon, prefix=prefix)
             if not layer.learn_scale:  # scale=False would also ignore a loaded scale.
                 norm.gamma.grad_req = "null"

@@ -1,12 +1,13 @@
 """A trunk's weights on the host: what the frameworks, the stored folder and the exports share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from mpsoftmax.face.trunks.architectures import TrunkSpec
+from mpsoftmax.face.trunks.architectures import SYMBOL, Kind, TrunkSpec
 from mpsoftmax.face.trunks.layers import Conv, Dense, PReLU, leaves, weight_shapes
+from mpsoftmax.face.trunks.vit import initial_weight
 
 Embed = Callable[[np.ndarray], np.ndarray]
 """Maps (N, 3, height, width) uint8 RGB pixels to (N, D) embeddings."""
@@ -14,27 +15,47 @@ Embed = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A trunk and its float32 weights, under their PyTorch names."""
+    """A trunk and its weights: for a built-in trunk, float32 under their PyTorch names.
+
+    Other trunks' weights are checked when the trunk is built. `graph` is an MXNet symbol's JSON.
+    """
 
     spec: TrunkSpec
     weights: dict[str, np.ndarray]
+    graph: str | None = None
 
     def __post_init__(self) -> None:
-        shapes = self.spec.shapes()
-        for name in sorted(shapes.keys() ^ self.weights.keys()):
-            fault = "lacks" if name in shapes else "has no place for"
-            raise ValueError(f"the {self.spec.name} trunk {fault} the weight {name!r}")
-        for name, weight in self.weights.items():
-            if weight.shape != shapes[name] or weight.dtype != np.float32:
-                raise ValueError(
-                    f"{name} is {weight.dtype} {weight.shape}, "
-                    f"but the {self.spec.name} trunk needs float32 {shapes[name]}"
-                )
+        if (self.graph is None) == (self.spec.kind is Kind.SYMBOL):
+            raise ValueError(f"a trunk has a graph if, and only if, it is an {SYMBOL}")
+        if self.spec.kind in (Kind.LAYERS, Kind.VIT):
+            check_shapes(self, self.spec.shapes())
+
+
+def check_shapes(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    trunk = f"the {model.spec.name} trunk"
+    for name in sorted(shapes.keys() ^ model.weights.keys()):
+        fault = "lacks" if name in shapes else "has no place for"
+        raise ValueError(f"{trunk} {fault} the weight {name!r}")
+    for name, weight in model.weights.items():
+        # A user's module may hold whole numbers too, such as a table of positions.
+        whole = model.spec.kind is Kind.USER_CODE and weight.dtype.kind in "biu"
+        if weight.shape != shapes[name] or not (weight.dtype == np.float32 or whole):
+            raise ValueError(
+                f"{name} is {weight.dtype} {weight.shape}, but {trunk} needs float32 {shapes[name]}"
+            )
+
+
+def is_statistic(name: str) -> bool:
+    """Whether this is a BatchNorm's running mean or variance, of which each device has its own."""
+    return name.endswith(("running_mean", "running_var", "moving_mean", "moving_var"))
 
 
 def random_model(spec: TrunkSpec, seed: int) -> Model:
     """Untrained weights: one seed gives the same ones in both frameworks and on every rank."""
     generator = np.random.default_rng(seed)
+    if spec.kind is Kind.VIT:
+        shapes = spec.shapes().items()
+        return Model(spec, {name: initial_weight(name, shape, generator) for name, shape in shapes})
     weights = {}
     for prefix, layer in leaves(spec.layers()):
         for name, shape in weight_shapes(layer).items():

@@ -2,20 +2,25 @@
 
 import json
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from mpsoftmax.face.trunks.architectures import TrunkSpec
+from mpsoftmax.convert.torch_files import TORCH_SUFFIXES
+from mpsoftmax.face.export.names import SYMBOL_SUFFIX
+from mpsoftmax.face.trunks.arcface_torch import read_state_dict
+from mpsoftmax.face.trunks.architectures import Kind, TrunkSpec
 from mpsoftmax.face.trunks.model import Model
+from mpsoftmax.face.trunks.symbol_file import checkpoint_files, embedding_graph, stated_image_size
+from mpsoftmax.face.trunks.user_code import blaming
 from mpsoftmax.run.files import replacing
 
 FILE_NAME = "model.safetensors"
 FORMAT, FORMAT_VERSION = "mpsoftmax-trunk", "1"
-TORCH_SUFFIXES = (".pt", ".pth")
+MXNET_SUFFIXES = (SYMBOL_SUFFIX, ".params")
 
 
 def save_model(model: Model, folder: str | Path) -> None:
@@ -24,29 +29,46 @@ def save_model(model: Model, folder: str | Path) -> None:
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "trunk": json.dumps(asdict(model.spec)),
-        "crc32": _checksum(model.weights),
+        "crc32": _checksum(model.weights, model.graph),
     }
-    weights = {name: np.ascontiguousarray(weight) for name, weight in model.weights.items()}
+    if model.graph is not None:
+        metadata["graph"] = model.graph
+    weights = {name: np.asarray(weight, order="C") for name, weight in model.weights.items()}
     with replacing(Path(folder, FILE_NAME)) as partial:
         partial.write_bytes(safetensors.numpy.save(weights, metadata))
 
 
-def load_model(path: str | Path) -> Model:
-    """Reads a model folder, a run folder (its best model, else its last) or a `model.pt`."""
-    path = Path(path)
+def load_model(path: str | Path, trunk: str | TrunkSpec | None = None) -> Model:
+    """Reads a model folder, a run folder (its best model, else its last) or a checkpoint.
+
+    `trunk` is the user's `package.module:function` that the weights are for. It must come from the
+    command line: the name in a stored model is never imported. A `TrunkSpec` also gives the sizes
+    that a PyTorch checkpoint does not record.
+    """
+    path, own = Path(path), TrunkSpec(trunk) if isinstance(trunk, str) else trunk
+    if own is not None and own.kind is not Kind.USER_CODE:
+        raise ValueError(f"--trunk {own.name} is not needed: a model tells its built-in trunk")
     if not path.exists():
         raise ValueError(f"{path} does not exist")
-    if path.is_file() and path.suffix.lower() in TORCH_SUFFIXES:
-        from mpsoftmax.face.trunks.arcface_torch import read_state_dict
-
-        return read_state_dict(path)
-    file = find_stored_model(path)
-    if file is None:
-        raise ValueError(f"{path} is not a model folder, a run folder with a model, or a model.pt")
+    file = find_stored_model(path) or _find_checkpoint(path)
+    if file.name.endswith(MXNET_SUFFIXES):
+        if own is not None:
+            raise ValueError(f"{file} is read with its own graph, so it takes no --trunk")
+        return _read_mxnet(file)
     try:
-        return _read(file)
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        model = _read(file) if file.suffix == ".safetensors" else None
+    except (SafetensorError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load {file}: {error}") from error
+    if model is None:
+        return read_state_dict(file, own)
+    if own is not None:
+        return Model(replace(model.spec, name=own.name), model.weights)
+    if model.spec.kind is Kind.USER_CODE:
+        raise ValueError(
+            f"the trunk of {path} is built by {model.spec.name}, and no file may make mpsoftmax "
+            f"import code: if you trust that code, pass --trunk {model.spec.name}"
+        )
+    return model
 
 
 def find_stored_model(path: Path) -> Path | None:
@@ -57,21 +79,49 @@ def find_stored_model(path: Path) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def _read(file: Path) -> Model:
+def _find_checkpoint(path: Path) -> Path:
+    suffixes = (*TORCH_SUFFIXES, *MXNET_SUFFIXES)
+    if path.is_file() and path.name.lower().endswith(suffixes):
+        return path
+    files = [*path.glob("model.pt"), *path.glob("backbone.pth"), *path.glob(f"*{SYMBOL_SUFFIX}")]
+    if len(files) == 1:
+        return files[0]
+    if files:
+        raise ValueError(f"{path} holds both {files[0].name} and {files[1].name}: name one")
+    raise ValueError(
+        f"{path} is not a model folder, a run folder with a model, or a checkpoint "
+        f"(*{', *'.join(suffixes)})"
+    )
+
+
+def _read_mxnet(path: Path) -> Model:
+    from mpsoftmax.face.trunks.gluon_graph import read_checkpoint
+
+    with blaming(f"cannot load {path}"):
+        symbol_file, parameter_file = checkpoint_files(path)
+        graph = embedding_graph(json.loads(symbol_file.read_bytes()))
+        # An absolute path, which MXNet cannot take for a URL.
+        return read_checkpoint(graph, str(parameter_file.absolute()), stated_image_size(graph))
+
+
+def _read(file: Path) -> Model | None:
+    """None for a file that another program saved."""
     with safe_open(file, framework="numpy") as stored:
         metadata = stored.metadata() or {}
     if metadata.get("format") != FORMAT:
-        raise ValueError("it is not a trunk that mpsoftmax saved")
+        return None
     if metadata["format_version"] != FORMAT_VERSION:
         raise ValueError(f"format version {metadata['format_version']!r} needs a newer mpsoftmax")
-    weights = safetensors.numpy.load_file(file)
-    if _checksum(weights) != metadata["crc32"]:
+    weights, graph = safetensors.numpy.load_file(file), metadata.get("graph")
+    if _checksum(weights, graph) != metadata["crc32"]:
         raise ValueError("it is damaged (the weights do not match their checksum)")
-    return Model(TrunkSpec(**json.loads(metadata["trunk"])), weights)
+    if graph is not None:
+        graph = json.dumps(embedding_graph(json.loads(graph)))  # It may not run code either.
+    return Model(TrunkSpec(**json.loads(metadata["trunk"])), weights, graph)
 
 
-def _checksum(weights: dict[str, np.ndarray]) -> str:
-    crc = 0
+def _checksum(weights: dict[str, np.ndarray], graph: str | None) -> str:
+    crc = zlib.crc32((graph or "").encode())
     for name in sorted(weights):
         crc = zlib.crc32(weights[name].tobytes(), crc)
     return f"{crc:08x}"

@@ -1,11 +1,19 @@
 """Builds a trunk in PyTorch."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from torch import nn
 
-from mpsoftmax.face.trunks import layers
-from mpsoftmax.face.trunks.model import Model
+from mpsoftmax.face.trunks import layers, user_code
+from mpsoftmax.face.trunks.architectures import Kind, TrunkSpec
+from mpsoftmax.face.trunks.model import Model, check_shapes
+from mpsoftmax.face.trunks.torch_vit import VisionTransformer
+from mpsoftmax.face.trunks.vit import VITS, count_tokens
+
+_BATCH_COUNT = "num_batches_tracked"  # BatchNorm's, which is not stored.
 
 
 class _Chain(nn.Module):
@@ -32,24 +40,8 @@ class _EmbeddingNorm(nn.BatchNorm1d):
         return super().forward(input.to(self.weight.dtype))
 
 
-class Trunk(_Chain):
+class _OnPixels(nn.Module):
     """Maps (N, 3, height, width) RGB pixels, 0 to 255 in any type, to float32 embeddings."""
-
-    def __init__(self, model: Model) -> None:
-        super().__init__(model.spec.layers())
-        self.spec = model.spec
-        self.load_state_dict({name: torch.tensor(array) for name, array in model.weights.items()})
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward((x - layers.PIXEL_MIDPOINT) / layers.PIXEL_MIDPOINT)
-
-    def to_model(self) -> Model:
-        """A copy of the current weights."""
-        state = self.state_dict()
-        weights = {
-            name: state[name].to("cpu", torch.float32).numpy().copy() for name in self.spec.shapes()
-        }
-        return Model(self.spec, weights)
 
     @torch.no_grad()
     def embed(self, pixels: np.ndarray) -> np.ndarray:
@@ -61,6 +53,88 @@ class Trunk(_Chain):
             return self.forward(batch).float().cpu().numpy()
         finally:
             self.train(was_training)
+
+
+class Trunk(_Chain, _OnPixels):
+    """A trunk that is described as layers."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model.spec.layers())
+        self.spec = model.spec
+        _load(self, model)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(_scaled(x))
+
+    def to_model(self) -> Model:
+        """A copy of the current weights."""
+        return Model(self.spec, host_weights(self.state_dict()))
+
+
+class ModuleTrunk(_OnPixels):
+    """A ViT or a user's module, which is its `network` and takes RGB in [-1, 1]."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.spec = spec = model.spec
+        self.network: nn.Module
+        if spec.kind is Kind.VIT:
+            tokens = count_tokens(spec.image_size)
+            self.network = VisionTransformer(VITS[spec.name], tokens, spec.embedding_size)
+        else:
+            self.network = _users_network(spec, seed=0)
+        _load(self.network, model)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Training batches come channels-last, where the `view` in many a module would fail.
+        embeddings = self.network(_scaled(x.contiguous()))
+        return embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
+
+    def to_model(self) -> Model:
+        """A copy of the current weights."""
+        return Model(self.spec, host_weights(self.network.state_dict()))
+
+
+def build_trunk(model: Model) -> Trunk | ModuleTrunk:
+    return Trunk(model) if model.spec.kind is Kind.LAYERS else ModuleTrunk(model)
+
+
+def users_model(spec: TrunkSpec, seed: int) -> Model:
+    return Model(spec, host_weights(_users_network(spec, seed).state_dict()))
+
+
+def host_weights(state: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Copies of a state dict's tensors, with floats as float32."""
+    weights = {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"the trunk's {name} is not a tensor, so it cannot be stored")
+        if not name.endswith(_BATCH_COUNT):
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            weights[name] = tensor.detach().to("cpu", dtype).numpy().copy()
+    return weights
+
+
+def _load(network: nn.Module, model: Model) -> None:
+    state = network.state_dict()
+    check_shapes(model, {n: tuple(t.shape) for n, t in state.items() if _BATCH_COUNT not in n})
+    state.update({name: torch.tensor(array) for name, array in model.weights.items()})
+    network.load_state_dict(state)
+
+
+def _users_network(spec: TrunkSpec, seed: int) -> nn.Module:
+    """Tried on two images, which also gives lazy modules their shapes."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = user_code.build_network(spec).to("cpu", torch.float32).eval()
+        with user_code.trying_images(spec), torch.no_grad():
+            output = network(torch.zeros(2, 3, *spec.image_size))
+    user_code.check_output(spec, output, 2)
+    return network.train()
+
+
+def _scaled(pixels: torch.Tensor) -> torch.Tensor:
+    return (pixels - layers.PIXEL_MIDPOINT) / layers.PIXEL_MIDPOINT
 
 
 def _build(layer: layers.Layer) -> nn.Module:

@@ -1,39 +1,22 @@
 """Runs the embedding part of an MXNet `*-symbol.json` and `*.params` checkpoint."""
 
 import json
-import re
 import warnings
 from pathlib import Path
-from typing import Any
 
-from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT, SYMBOL_SUFFIX
-from mpsoftmax.face.trunks.architectures import USUAL_IMAGE_SIZE
+from mpsoftmax.face.export.names import MXNET_INPUT
 from mpsoftmax.face.trunks.gluon_inference import frozen_embed
+from mpsoftmax.face.trunks.symbol_file import checkpoint_files, embedding_graph, stated_image_size
 from mpsoftmax.gluon.compat import mx
-
-# A list of what may run, because `Custom`, `_Native` and others call code that the file names.
-_OPERATORS = """
-    Activation BatchNorm BatchNorm_v1 BlockGrad Cast Concat Convolution Convolution_v1 Crop
-    Deconvolution Dropout ElementWiseSum Flatten FullyConnected InstanceNorm L2Normalization LRN
-    LayerNorm LeakyReLU Pad Pooling Pooling_v1 Reshape SliceChannel SwapAxis UpSampling _Div
-    _DivScalar _Minus _MinusScalar _Mul _MulScalar _Plus _PlusScalar _add
-    _contrib_AdaptiveAvgPooling2D _contrib_SyncBatchNorm _copy _div_scalar _minus_scalar _mul
-    _mul_scalar _plus _plus_scalar _rminus_scalar add_n amp_cast amp_multicast batch_dot
-    broadcast_add broadcast_div broadcast_like broadcast_mul broadcast_sub clip elemwise_add
-    elemwise_div elemwise_mul elemwise_sub expand_dims hard_sigmoid max mean null relu sigmoid
-    slice slice_axis softmax sqrt square squeeze sum tanh transpose
-""".split()  # noqa: SIM905
 
 
 class MxnetModel:
     def __init__(self, path: Path) -> None:
         """`path` is the symbol file, which takes its latest epoch, or one epoch's parameters."""
-        symbol_file, parameter_file = _checkpoint_files(path)
-        graph = _embedding_graph(json.loads(symbol_file.read_bytes()))
+        symbol_file, parameter_file = checkpoint_files(path)
+        graph = embedding_graph(json.loads(symbol_file.read_bytes()))
         symbol = mx.sym.load_json(json.dumps(graph))
-        shape = symbol.attr_dict().get(MXNET_INPUT, {}).get("__shape__", "")
-        sides = [int(side) for side in re.findall(r"\d+", shape)[2:]]
-        self.image_size = (sides[0], sides[1]) if len(sides) == 2 else USUAL_IMAGE_SIZE
+        self.image_size = stated_image_size(graph)
         ctx = mx.gpu() if mx.context.num_gpus() else mx.cpu()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Cannot decide type")  # The saved types are used.
@@ -47,47 +30,3 @@ class MxnetModel:
             dtype_source="saved",
         )
         self.embed = frozen_embed(block, self.image_size, ctx)
-
-
-def _checkpoint_files(path: Path) -> tuple[Path, Path]:
-    if path.suffix == ".params":
-        return path.with_name(re.sub(r"-\d+$", "", path.stem) + SYMBOL_SUFFIX), path
-    prefix = path.name.removesuffix(SYMBOL_SUFFIX)
-    epochs = {
-        int(match[1]): file
-        for file in path.parent.iterdir()
-        if (match := re.fullmatch(rf"{re.escape(prefix)}-(\d+)\.params", file.name))
-    }
-    if not epochs:
-        raise ValueError(f"there is no {prefix}-NNNN.params beside it")
-    return path, epochs[max(epochs)]
-
-
-def _embedding_graph(graph: dict[str, Any]) -> dict[str, Any]:
-    """Just the nodes that the embedding needs, so MXNet never parses a training head."""
-    nodes = graph["nodes"]
-    ends = [index for index, node in enumerate(nodes) if node["name"] == MXNET_EMBEDDING]
-    if not ends and len(graph["heads"]) != 1:
-        raise ValueError(f"it has several outputs and no {MXNET_EMBEDDING}_output")
-    end = ends[-1] if ends else graph["heads"][0][0]
-    needed = {end}
-    for index in range(end, -1, -1):  # A node's inputs come before it.
-        if index in needed:
-            needed.update(source for source, *_ in nodes[index]["inputs"])
-    position = {index: place for place, index in enumerate(sorted(needed))}
-    kept = [_plain_node(nodes[index], position) for index in position]
-    if not any(node["name"] == MXNET_INPUT for node in kept):
-        raise ValueError(f"it has no input named {MXNET_INPUT!r}")
-    return {
-        "nodes": kept,
-        "arg_nodes": [place for place, node in enumerate(kept) if node["op"] == "null"],
-        "heads": [[position[end], 0, 0]],
-        "attrs": graph.get("attrs", {}),
-    }
-
-
-def _plain_node(node: dict[str, Any], position: dict[int, int]) -> dict[str, Any]:
-    if node["op"] not in _OPERATORS:
-        raise ValueError(f"the operator {node['op']} ({node['name']}) is not one that may run")
-    plain = {key: node[key] for key in ("op", "name", "attrs", "attr", "param") if key in node}
-    return plain | {"inputs": [[position[source], *rest] for source, *rest in node["inputs"]]}

@@ -14,6 +14,7 @@ from mpsoftmax.run import settings
         ("ms1mv3", ArcFace(0.5, 64), 1, 0.0001),
         ("glint360k", CosFace(0.4, 64), 1, 0.0001),
         ("webface42m", CosFace(0.4, 64), 0.2, 0.0001),
+        ("webface42m_vit", CosFace(0.4, 64), 0.3, 0.001 / 900),
     ],
 )
 def test_the_published_configs_load(name, margin, sample_rate, last_rate):

@@ -14,7 +14,13 @@ from mpsoftmax.face.trunks.model import Model, random_model
         ("iresnet34", 34_165_184, 0xA64720F7),
         ("iresnet50", 43_628_992, 0x440CE4F9),
         ("iresnet100", 65_225_792, 0x4E467829),
+        ("iresnet200", 118_969_984, 0x35A2BA21),
         ("mobilefacenet", 2_083_328, 0x9DDB883E),
+        ("mobilefacenet_large", 6_367_616, 0x2E2D6CF5),
+        ("vit_t", 19_139_328, 0xAE49BB57),
+        ("vit_s", 76_025_344, 0x805A31C0),
+        ("vit_b", 113_835_520, 0x536699AA),
+        ("vit_l", 255_686_912, 0xB46E6C55),
     ],
 )
 def test_names_and_shapes_are_those_of_arcface_torch(name, numbers, digest):

@@ -1,0 +1,86 @@
+"""`init_head`: gives the people whom a saved head knows their trained class weights."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpsoftmax.convert.labels import find_head, label_file, read_labels
+from mpsoftmax.core import checkpoint
+from mpsoftmax.core.checkpoint import Checkpoint, Table
+from mpsoftmax.core.partition import as_slice
+from mpsoftmax.core.team import Team, together
+
+_DROPPED = -1
+
+
+def load_known_people(head: Any, source: Path, people: np.ndarray, team: Team) -> str:
+    """`people` names each class of `head`. Returns a line for the log."""
+    stored, classes, rule = together(team, lambda: _match(source, people))
+    if np.array_equal(classes, np.arange(len(classes))):
+        head.load(stored.path.parent, allow_fewer_classes=True)  # A file at a time.
+    else:
+        weight = head.get_weight()
+        together(team, lambda: _copy_rows(stored, classes, weight))
+        _load_margin_state(head, stored)
+        head.set_weight(weight)
+    kept = int((classes != _DROPPED).sum())
+    return (
+        f"Class weights from {source}, matched {rule}: {kept:,} kept, "
+        f"{len(people) - kept:,} new, {len(classes) - kept:,} dropped."
+    )
+
+
+def _match(source: Path, people: np.ndarray) -> tuple[Checkpoint, np.ndarray, str]:
+    """The saved head, the class that each of its rows goes to, and how that was decided."""
+    folder = find_head(source)
+    if folder is None:
+        raise ValueError(
+            f"init_head {source} is not a saved head or a finished run; "
+            "`mpsoftmax convert` makes one from other programs' files"
+        )
+    stored = Checkpoint(folder, "head")
+    rows, file = stored.shapes["weight"][0], label_file(folder)
+    numbered = all(str(person).isdecimal() and int(person) < rows for person in people)
+    if file is not None:
+        names, rule = read_labels(file, rows), "by name"
+    elif rows <= len(people):
+        return stored, np.arange(rows), "by position, since it has no labels.json"
+    elif numbered:
+        names, rule = list(range(rows)), "by label number"
+        people = people.astype(np.int64)
+    else:
+        raise ValueError(
+            f"{source} has {rows:,} classes and the data {len(people):,}, "
+            "and there is no labels.json to say whose rows they are"
+        )
+    place = {str(person): number for number, person in enumerate(people.tolist())}
+    classes = np.array([place.get(str(name), _DROPPED) for name in names])
+    if (classes == _DROPPED).all():
+        raise ValueError(
+            f"the data, with names such as {str(people[0])!r}, has none of the people in {file}, "
+            f"such as {str(names[0])!r}: leave out init_head to start a new head"
+        )
+    return stored, classes, rule
+
+
+def _copy_rows(stored: Checkpoint, classes: np.ndarray, weight: np.ndarray) -> None:
+    shape = stored.shapes["weight"]
+    if shape[1:] != weight.shape[1:] or "bias" in stored.shapes:
+        bias = " and a bias" if "bias" in stored.shapes else ""
+        raise ValueError(
+            f"{stored.path} has a weight of shape {shape}{bias}, and this head's is {weight.shape}"
+        )
+    for rows, block in stored.read("weight", range(shape[0])):
+        targets = classes[as_slice(rows)]
+        weight[targets[targets != _DROPPED]] = block[targets != _DROPPED]
+
+
+def _load_margin_state(head: Any, stored: Checkpoint) -> None:
+    """Only `head.load` takes a margin's running values, so it gets them with a single class."""
+    tables = {name: Table.whole(stored.whole(name)) for name in stored.shapes if name != "weight"}
+    tables["weight"] = Table.whole(np.ones((1, *stored.shapes["weight"][1:]), np.float32))
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint.save(folder, "head", tables, stored.values)
+        head.load(folder, allow_fewer_classes=True)

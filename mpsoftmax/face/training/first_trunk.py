@@ -1,0 +1,48 @@
+"""The trunk that a run starts from, and the framework that can train it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.face.trunks.architectures import SYMBOL, Kind
+from mpsoftmax.face.trunks.frameworks import framework_of, initial_model
+from mpsoftmax.face.trunks.model import Model
+from mpsoftmax.face.trunks.store import load_model
+from mpsoftmax.face.trunks.vit import same_weights
+from mpsoftmax.run import checkpoints
+from mpsoftmax.run.devices import NAMES
+
+
+def with_framework(config: FaceConfig) -> FaceConfig:
+    """A trunk that only one framework can build decides `framework: auto`."""
+    spec = config.trunk_spec() if config.init is None else first_model(config).spec
+    needed = framework_of(spec)
+    if needed is not None and config.framework not in ("auto", needed):
+        raise ValueError(
+            f"the trunk {spec.name} is for {NAMES[needed]}, but framework is {config.framework}: "
+            f"pass --framework {needed}"
+        )
+    return replace(config, framework=needed or config.framework)
+
+
+def first_model(config: FaceConfig) -> Model:
+    """A trained trunk brings its own architecture and sizes."""
+    spec = config.trunk_spec()
+    if config.init is None:
+        return _graph_of_run(config) if spec.name == SYMBOL else initial_model(spec, config.seed)
+    own = spec if spec.kind is Kind.USER_CODE else None
+    model = load_model(Path(config.init).expanduser(), own)
+    if same_weights(model.spec.name, spec.name):  # The config still says how a ViT trains.
+        return replace(model, spec=replace(model.spec, name=spec.name))
+    return model
+
+
+def _graph_of_run(config: FaceConfig) -> Model:
+    """A resumed run no longer needs the file that it began with: its checkpoints have the graph."""
+    failure = ValueError(f"the trunk {SYMBOL} needs its graph: pass --init NAME-symbol.json")
+    for checkpoint in checkpoints.stored(Path(config.output)) if config.output else ():
+        try:
+            return load_model(checkpoint)
+        except ValueError as error:  # Another checkpoint may be whole.
+            failure = error
+    raise failure
