@@ -13,6 +13,7 @@ import pytest
 from mpsoftmax import cli
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.recipe import FaceJob
+from mpsoftmax.face.trunks.store import load_model
 from mpsoftmax.run import checkpoints, folder
 from mpsoftmax.run.devices import Devices
 from tests.face.training import runs
@@ -175,3 +176,35 @@ def test_a_smaller_head_starts_a_run_with_more_classes(train, faces):
     train("--init nine --init-head nine/last/head --lr 0 --output ten")
     nine, ten = (runs.stored_arrays(Path(run, "last/head")) for run in ("nine", "ten"))
     assert np.array_equal(ten["head.json", "weight"][:9], nine["head.json", "weight"])
+
+
+def test_fine_tuning_resumes_once_its_source_is_gone(train, interrupt):
+    train("--steps 1 --embedding-size 8 --output source")
+    flags = "--init source --init-head source/last/head --resume --output"
+    train(f"{flags} whole")
+    interrupt(f"{flags} run", 1)
+    shutil.rmtree("source")
+    interrupt(f"{flags} run", 2)  # The same command, whose embedding size `init` overrules.
+    assert cli.main(["train", "--resume", "run"]) == 0
+    assert_same_run("run", "whole")
+    assert "\ninit: source\n" in Path("run/config.yaml").read_text()
+
+
+def test_other_pairs_choose_the_best_model_afresh(train, monkeypatch):
+    accuracies = iter([0.5, 0.99, 0.9, 0.6, 0.7])
+    monkeypatch.setattr(FaceJob, "evaluate", lambda _: {"accuracy/pairs": next(accuracies)})
+    flags = "--pairs pairs.txt --verify-every 1 --resume --output run"
+    assert train(f"{flags} --steps 2")["best_step"] == 1
+    first_best = Path("run/best/model.safetensors").read_bytes()
+    pairs = Path("pairs.txt")
+    pairs.write_text(pairs.read_text().replace("/1.png", "/2.png"))
+    summary = train(f"{flags} --steps 3")
+    assert (summary["best_step"], summary["accuracy_best"]) == (3, 0.7)
+    assert summary["accuracy_before"] is None
+    np.testing.assert_equal(load_model("run/best").weights, load_model("run/last").weights)
+    assert Path("run/best-until-step-2/model.safetensors").read_bytes() == first_best
+
+    # With no pairs left, `best` would stand for the run ever after.
+    monkeypatch.setattr(FaceJob, "evaluate", lambda _: {})
+    train("--resume run --steps 4 --pairs")
+    assert not Path("run/best").exists() and load_model("run/best-until-step-3")
