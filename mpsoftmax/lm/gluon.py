@@ -11,7 +11,6 @@ from mpsoftmax.lm.corpus import END, UNKNOWN
 from mpsoftmax.lm.model import EMBEDDING, LAYER_ARRAYS, Spec, Weights
 from mpsoftmax.lm.text import PADDING, Batch, Split, Vocabulary
 from mpsoftmax.run.devices import Devices
-from mpsoftmax.run.dropout import seeded_dropout
 from mpsoftmax.run.gluon import GluonLearner
 
 # isort: split
@@ -33,12 +32,19 @@ class GluonVocabulary(Vocabulary):
         return columns[:].asnumpy().astype(np.int64)
 
 
+def _seeded_dropout(rate: float) -> Any:
+    """On GPUs `nn.Dropout` uses cuDNN's generator, which `mx.random.seed` does not reach."""
+    if not rate:
+        return mx.gluon.contrib.nn.Identity()
+    return mx.gluon.nn.HybridLambda(lambda F, x: F.Dropout(x, rate, cudnn_off=True))
+
+
 class _Layers(mx.gluon.HybridBlock):
     """Not one deep LSTM, whose dropout MXNet leaves out on the CPU and does not seed on GPUs."""
 
     def __init__(self, count: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.dropout = seeded_dropout(dropout)
+        self.dropout = _seeded_dropout(dropout)
         with self.name_scope():
             self.layers = [mx.gluon.rnn.LSTM(width, input_size=width) for _ in range(count)]
         for layer in self.layers:
@@ -62,7 +68,7 @@ class Trunk(gluonnlp.model.train.StandardRNN):
         with embedding.name_scope():
             if not self._tie_weights:
                 embedding.add(mx.gluon.nn.Embedding(self._vocab_size, self._embed_size))
-            embedding.add(seeded_dropout(self._dropout))
+            embedding.add(_seeded_dropout(self._dropout))
         return embedding
 
     def _get_encoder(self) -> Any:

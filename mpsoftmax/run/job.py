@@ -75,7 +75,7 @@ class Job(Protocol):
     def batches(self, start: int) -> Generator[Sequence[Any], None, None]:
         """This process's batches for each step from `start`, counted from 0, to the last."""
 
-    def learning_rate(self, step: int, history: Any) -> float | None:
+    def learning_rate(self, step: int, history: list[Scores]) -> float | None:
         """The rate of a step, counted from 0, or None to end the run before it.
 
         `history` has the scores on each validation set that the run has had, the present one last.

@@ -1,7 +1,5 @@
 """The Gluon learner, on a trunk of elementwise operators, which the CPU can run in float16."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,6 @@ from mpsoftmax.gluon.compat import mx
 from mpsoftmax.run import loss_scale
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
-from mpsoftmax.run.dropout import with_seeded_dropout
 from mpsoftmax.run.gluon import GluonLearner
 
 CLASSES, WIDTH, ROWS, LR = 11, 8, 6, 0.05
@@ -104,19 +101,3 @@ def test_the_loss_scale_backs_off_grows_again_and_is_saved(monkeypatch, tmp_path
     resumed.load(tmp_path)
     assert resumed._loss_scale == first._loss_scale
     assert resumed.skips(5, lr=0) == first.skips(5, lr=0)
-
-
-def test_any_trunks_dropout_can_be_taken_from_cudnn():
-    trunk = mx.gluon.nn.HybridSequential()
-    trunk.add(Gains(3))
-    trunk.initialize()
-    assert with_seeded_dropout(trunk) is trunk
-    trunk.add(mx.gluon.nn.Dropout(0.5))
-    seeded = with_seeded_dropout(trunk)
-    nodes = json.loads(seeded(mx.sym.var("data")).tojson())["nodes"]
-    assert [node["attrs"]["cudnn_off"] for node in nodes if node["op"] == "Dropout"] == ["True"]
-    with mx.autograd.record():
-        out = seeded(mx.nd.ones((9, WIDTH)))
-    out.backward()
-    assert set(out.asnumpy().flat) == {0, 6}
-    np.testing.assert_array_equal(3 * trunk[0].gain.grad().asnumpy()[0], out.asnumpy().sum(0))
