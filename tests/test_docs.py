@@ -12,10 +12,9 @@ import torch
 import mpsoftmax
 import mpsoftmax.torch
 from mpsoftmax.gluon.compat import mx
+from tests.pages import DOCS, FENCED, python_blocks
 
 ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in sorted((ROOT / "mpsoftmax").rglob("*.py"))
@@ -24,8 +23,7 @@ WITH_EXAMPLES = [
 
 
 def python_of(page):
-    blocks = FENCED.findall((DOCS / page).read_text("utf-8"))
-    code = "\n".join(code for language, code in blocks if language == "python")
+    code = "\n".join(python_blocks(page))
     assert code
     return code
 
