@@ -15,7 +15,10 @@ def test_its_dense_model_is_the_tests_own(margin):
         assert_close(found, expected, 1e-9)
 
 
-@pytest.mark.parametrize(("framework", "gpus", "lines"), [("gluon", "8", 7), ("torch", "1", 4)])
+@pytest.mark.parametrize(
+    ("framework", "gpus", "lines"),
+    [("gluon", "8", 7), ("torch", "1", 4), pytest.param("torch", "3", 4, marks=pytest.mark.slow)],
+)
 def test_passes_and_prints_versions(framework, gpus, lines, capsys):
     assert cli.main(["check", "--gpus", gpus, "--framework", framework]) == 0
     output = capsys.readouterr().out

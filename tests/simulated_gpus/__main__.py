@@ -25,7 +25,10 @@ LIBRARIES = [
 
 
 def functions_that_mxnet_imports():
-    mxnet = importlib.metadata.distribution("mxnet-cu112").locate_file("mxnet/libmxnet.so")
+    try:
+        mxnet = importlib.metadata.distribution("mxnet-cu112").locate_file("mxnet/libmxnet.so")
+    except importlib.metadata.PackageNotFoundError:
+        sys.exit("this environment has no mxnet-cu112: see tests/simulated_gpus/README.md")
     symbols = subprocess.check_output(["nm", "--dynamic", "--undefined-only", mxnet], text=True)
     return re.findall(r" U ((?:__cuda|cu|nccl|nvtx)\w+)", symbols)
 
@@ -60,6 +63,8 @@ def main():
         environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "LD_LIBRARY_PATH": folder,
+            # They come before the real libraries, which the `cu112` extra loads by their paths.
+            "LD_PRELOAD": str(Path(folder, "all.so")),
             "SIMULATED_GPUS_SM": args.sm,
             "SIMULATED_GPUS_LOG": str((args.log or Path(folder, "calls.jsonl")).resolve()),
             # A pool would hand out stale memory, which no kernel overwrites here.

@@ -6,9 +6,22 @@ from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+from mpsoftmax import AdaFace, ArcFace, CombinedMargin, CosFace
 from mpsoftmax.gluon.compat import mx
 
 SM = int(os.environ["SIMULATED_GPUS_SM"])
+# Head options, by test id. A new line here is tested in the block and in the Symbol form.
+OPTIONS = {
+    "arcface": {"margin": ArcFace()},
+    "plain": {},
+    "caller-normalised": {"margin": ArcFace(), "normalize_embeddings": False},
+    "cosface": {"margin": CosFace()},
+    "combined": {"margin": CombinedMargin(1.1, 0.3, 0.2)},
+    "adaface": {"margin": AdaFace()},
+    "bias-smoothed-ignored": {"use_bias": True, "label_smoothing": 0.1, "ignore_index": -100},
+    "sampled": {"margin": ArcFace(), "sample_rate": 0.2},
+    "recomputed": {"margin": ArcFace(), "memory_budget": 0},
+}
 
 
 def gpus(count):

@@ -2,18 +2,12 @@
 
 import pytest
 
-from mpsoftmax import ArcFace, CombinedMargin, CosFace, ShardedSoftmaxHead
-from tests.simulated_gpus.harness import gpus, mx
+from mpsoftmax import ShardedSoftmaxHead
+from tests.simulated_gpus.harness import OPTIONS, gpus, mx
 
 BATCH, WIDTH, SHARD = 12, 16, 500
-OPTIONS = {
-    "arcface": {"margin": ArcFace()},
-    "plain": {},
-    "caller-normalised": {"margin": ArcFace(), "normalize_embeddings": False},
-    "cosface": {"margin": CosFace()},
-    "combined": {"margin": CombinedMargin(1.1, 0.3, 0.2)},
-    "bias-smoothed-ignored": {"use_bias": True, "label_smoothing": 0.1, "ignore_index": -100},
-}
+# The Symbol form has no state and no blocks.
+NAMES = [name for name in OPTIONS if name not in ("adaface", "sampled", "recomputed")]
 
 
 def bind_a_module(count, options, trunk=lambda data: data):
@@ -43,7 +37,7 @@ def test_any_number_of_gpus(name, count, calls):
     assert_each_gpu_computes_its_shard(calls, *bind_a_module(count, OPTIONS[name]), count)
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", NAMES)
 def test_behind_a_trunk_that_ends_in_a_pointwise_operator(name, calls):
     def trunk(data):
         return mx.sym.tanh(mx.sym.FullyConnected(data, num_hidden=WIDTH))

@@ -8,16 +8,14 @@ enum { FLOAT32 = 0, FLOAT64 = 1, FLOAT16 = 2 };
 enum { TF32_MATH = 3 };
 
 // MXNet has one handle for each of its threads.
-static __thread int math_mode;
+static __thread int math_mode, tf32_allowed;
 
-static int tf32_allowed;
-
-__attribute__((constructor)) static void read_tf32_override(void) {
+int cublasCreate_v2(void **handle) {
     const char *override = getenv("NVIDIA_TF32_OVERRIDE");
     tf32_allowed = architecture() >= 80 && !(override && strcmp(override, "0") == 0);
+    return new_handle(handle);
 }
 
-int cublasCreate_v2(void **handle) { return new_handle(handle); }
 int cublasSetMathMode(void *handle, int mode) { math_mode = mode; return SUCCESS; }
 int cublasGetMathMode(void *handle, int *mode) { *mode = math_mode; return SUCCESS; }
 

@@ -48,12 +48,19 @@ CONVOLUTION(BackwardFilter)
 int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) { *bytes = 1024; return SUCCESS; }
 int cudnnDropoutGetReserveSpaceSize(void *input, size_t *bytes) { *bytes = 0; return SUCCESS; }
 
-// cuDNN seeds its generator only when it is given `states` to fill.
+// Dropout layers and LSTMs both call these: the first to seed a device's generator, which happens
+// once, and the second to go on with it.
 int cudnnSetDropoutDescriptor(
     void *descriptor, void *handle, float rate, void *states, size_t bytes,
     unsigned long long seed) {
-    if (states) record("dropout_seed", "\"rate\": %g, \"seed\": %llu", rate, seed);
+    if (rate > 0) record("dropout", "\"rate\": %g, \"seed\": %llu", rate, seed);
     return SUCCESS;
+}
+
+int cudnnRestoreDropoutDescriptor(
+    void *descriptor, void *handle, float rate, void *states, size_t bytes,
+    unsigned long long seed) {
+    return cudnnSetDropoutDescriptor(descriptor, handle, rate, states, bytes, seed);
 }
 
 // LSTMs. MXNet checks cuDNN's count of the parameters against its own. This one holds for inputs

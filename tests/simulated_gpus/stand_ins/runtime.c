@@ -35,8 +35,12 @@ const char *cudaGetErrorName(int error) { return cudaGetErrorString(error); }
 int cudaGetDeviceCount(int *count) { *count = DEVICE_COUNT; return SUCCESS; }
 int cudaGetDevice(int *device) { *device = current_device; return SUCCESS; }
 int cudaDriverGetVersion(int *version) { *version = 12000; return SUCCESS; }
-int cudaDeviceCanAccessPeer(int *can) { *can = 1; return SUCCESS; }
 int cudaStreamCreate(void **stream) { return new_handle(stream); }
+
+int cudaDeviceCanAccessPeer(int *can, int device, int peer) {
+    *can = device != peer;
+    return SUCCESS;
+}
 
 int cudaSetDevice(int device) {
     if (device < 0 || device >= DEVICE_COUNT) return last_error = INVALID_DEVICE;
