@@ -14,6 +14,7 @@ _COMMANDS = {
     "train": ("mpsoftmax.face.training.command", "train a face model"),
     "train-lm": ("mpsoftmax.lm.command", "train or score a word language model"),
     "verify": ("mpsoftmax.face.verification.command", "score a model on pairs of faces"),
+    "embed": ("mpsoftmax.face.embed", "write an embedding for each image of a data set"),
     "export": ("mpsoftmax.face.export.command", "write a trained trunk as ONNX or for MXNet"),
     "inspect": ("mpsoftmax.face.data.inspect", "count a data set's images and find its problems"),
     "pack": ("mpsoftmax.face.data.pack", "write a data set as a RecordIO file"),

@@ -41,8 +41,31 @@ def roc(distances: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def tar_at_far(distances: np.ndarray, same: np.ndarray, far: float) -> float:
     """The highest true accept rate whose false accept rate is at most `far`."""
-    fars, tars = roc(distances, same)
+    return tar_within(*roc(distances, same), far)
+
+
+def tar_within(fars: np.ndarray, tars: np.ndarray, far: float) -> float:
     return float(tars[fars <= far].max())
+
+
+def tar_nearest(fars: np.ndarray, tars: np.ndarray, far: float) -> float:
+    """The true accept rate where the false one is nearest to `far`; the highest, on a tie."""
+    gaps = np.abs(fars - far)
+    return float(tars[gaps == gaps.min()].max())
+
+
+def roc_corners(
+    fars: np.ndarray, tars: np.ndarray, same: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ROC without the points that lie midway between their neighbours.
+
+    Those are the points that scikit-learn drops, so InsightFace never reports them.
+    """
+    keep = np.ones(len(fars), bool)
+    keep[2:-1] = False
+    for rates, pairs in ((fars, np.count_nonzero(~same)), (tars, np.count_nonzero(same))):
+        keep[2:-1] |= np.abs(np.diff(rates[1:], 2)) > 0.5 / pairs
+    return fars[keep], tars[keep]
 
 
 def balanced_accuracy(distances: np.ndarray, same: np.ndarray) -> float:

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from mpsoftmax.face.verification.metrics import roc
+from mpsoftmax.face.verification.metrics import roc, roc_corners
 from mpsoftmax.face.verification.protocol import Report
 
 
@@ -18,14 +17,20 @@ def check_drawable(same: np.ndarray, path: Path) -> None:
 
 
 def draw_roc(report: Report, title: str, path: Path) -> None:
-    fars, tars = roc(report.distances, report.same)
+    draw_curve(report.distances, report.same, f"{title}\naccuracy {report.accuracy:.4f}", path)
+
+
+def draw_curve(distances: np.ndarray, same: np.ndarray, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure  # It is slow to import.
+
+    fars, tars = roc_corners(*roc(distances, same), same)
     # A logarithmic axis has no zero: start below the rate of one false accept.
-    lowest = 0.5 / np.count_nonzero(~report.same)
+    lowest = 0.5 / np.count_nonzero(~same)
     figure = Figure(figsize=(6, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.step(fars.clip(min=lowest), tars, where="post")
     axes.set(xscale="log", xlim=(lowest, 1), xlabel="False accept rate", ylabel="True accept rate")
     axes.set_ylim(bottom=max(tars[fars == 0].max() - 0.02, 0), top=1.002)
-    axes.set_title(f"{title}\naccuracy {report.accuracy:.4f}", parse_math=False)
+    axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=150)

@@ -9,6 +9,7 @@ import numpy as np
 from mpsoftmax.face.data.decode import DamagedImage, ImageSource, decode_image
 from mpsoftmax.face.trunks.model import Embed
 from mpsoftmax.face.verification import metrics
+from mpsoftmax.face.verification.batches import embed_images, normalised
 from mpsoftmax.face.verification.pairs import Pairs
 from mpsoftmax.run.bars import progress_bar
 
@@ -80,11 +81,7 @@ def _unit_embeddings(
         for start in range(0, count, batch_size):
             indices = range(start, min(start + batch_size, count))
             batch = np.stack([_decode(pairs, index, image_size) for index in indices])
-            pixels = batch.transpose(0, 3, 1, 2)
-            sums = embed(pixels.copy()).astype(np.float64) + embed(pixels[..., ::-1].copy())
-            if not np.isfinite(sums).all():
-                raise ValueError("the model gives embeddings that are not finite")
-            units.append(sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(min=1e-30))
+            units.append(normalised(embed_images(embed, batch)))
             bar.update(len(indices))
     return np.concatenate(units)
 

@@ -1,0 +1,100 @@
+"""`mpsoftmax embed`: write an embedding for each image of a data set."""
+
+import argparse
+import csv
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from mpsoftmax.face.data.dataset import Dataset
+from mpsoftmax.face.data.sweep import SOURCE_HELP, add_source_options, open_source
+from mpsoftmax.face.verification.batches import decoded_batches, embed_images, normalised
+from mpsoftmax.face.verification.models import add_model_arguments, open_named_model
+from mpsoftmax.run.files import replacing
+
+_EMBEDDINGS, _INDEX = "embeddings.npy", "index.csv"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", dest="path", required=True, help=f"{SOURCE_HELP}, or any folder of images")
+    add("--output", type=Path, required=True, metavar="DIR", help=f"for {_EMBEDDINGS} and {_INDEX}")
+    add("--overwrite", action="store_true", help="replace those files if they exist")
+    add("--no-flip", action="store_true", help="leave out the mirror images: twice as fast")
+    add("--json", action="store_true", help="print the summary as JSON")
+    add_model_arguments(parser, batch_size=64)
+    add_source_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    output = args.output.expanduser()
+    for file in (output / _EMBEDDINGS, output / _INDEX):
+        if file.exists() and not args.overwrite:
+            raise ValueError(f"{file} already exists; pass --overwrite to replace it")
+    dataset = open_source(args, needs_labels=False)
+    for note in dataset.notes:
+        print(note, file=sys.stderr)
+    embed, image_size = open_named_model(args)
+
+    def skip(damage: str) -> None:
+        print(f"skipping {damage}", file=sys.stderr)
+
+    batches = (
+        (indices, normalised(embed_images(embed, images, flip=not args.no_flip)))
+        for indices, images in decoded_batches(
+            dataset, image_size, args.batch_size, args.workers, skip
+        )
+    )
+    with replacing(output / _EMBEDDINGS) as matrix, replacing(output / _INDEX) as index:
+        rows, width = _write_matrix(matrix, _write_index(index, dataset, batches))
+        if rows == 0:
+            raise ValueError(f"all {len(dataset)} images of {args.path} are damaged")
+        # The matrix gets its name last, so a new index never stands beside an old matrix.
+        (output / _EMBEDDINGS).unlink(missing_ok=True)
+    summary = {"path": str(output), "images": rows, "width": width, "damaged": len(dataset) - rows}
+    text = "wrote {images} embeddings of width {width} to {path}; skipped {damaged} damaged"
+    print(json.dumps(summary) if args.json else text.format(**summary))
+    return 0
+
+
+def _write_index(
+    path: Path, dataset: Dataset, batches: Iterable[tuple[np.ndarray, np.ndarray]]
+) -> Iterator[np.ndarray]:
+    """Writes the rows of each batch of (indices, embeddings), and passes its embeddings on."""
+    # File names need not be UTF-8.
+    with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(("path", "label"))
+        for indices, embeddings in batches:
+            labels = dataset.classes[dataset.labels[indices]].tolist()
+            writer.writerows(zip(map(dataset.images.name, indices), map(_as_text, labels)))
+            yield embeddings
+
+
+def _as_text(label: int | str) -> str:
+    """A spreadsheet would run a name such as =A1."""
+    text = str(label)
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) and not text[1:].isdecimal() else text
+
+
+def _write_matrix(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, int]:
+    """Writes float32 rows as they come, and returns their shape."""
+    rows, width = 0, 0
+    with open(path, "wb") as file:
+        _write_header(file, rows, width)
+        for batch in batches:
+            file.write(batch.astype("<f4").tobytes())
+            rows, width = rows + len(batch), batch.shape[1]
+        file.seek(0)
+        _write_header(file, rows, width)  # Any matrix's header is padded to 128 bytes.
+    return rows, width
+
+
+def _write_header(file: BinaryIO, rows: int, width: int) -> None:
+    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+    np.lib.format.write_array_header_1_0(file, header)
