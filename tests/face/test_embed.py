@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from mpsoftmax.cli import main
+from mpsoftmax.face.trunks.architectures import TrunkSpec
+from mpsoftmax.face.trunks.model import Model
 from mpsoftmax.face.trunks.store import save_model
 from tests.face.data.conftest import cache, people  # noqa: F401
 from tests.face.data.samples import LABELS, PATHS, encode, face, flat_records, write_rec
@@ -72,6 +74,23 @@ def test_a_stored_model(embed, tmp_path):
     pixels = np.stack([face(n) for n in range(6)]).transpose(0, 3, 1, 2)
     sums = reference.embed(model, pixels) + reference.embed(model, pixels[..., ::-1].copy())
     assert relative_error(np.load("out/embeddings.npy"), units(sums)) < 1e-4
+
+
+def test_a_users_trunk_is_imported_only_when_named(embed, tmp_path, monkeypatch, capsys):
+    network = "nn.Sequential(nn.Flatten(), nn.Linear(192, width))"
+    code = f"from torch import nn\ndef build(width): return {network}"
+    (tmp_path / "one_layer.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    weight = np.random.default_rng(0).normal(size=(4, 192)).astype(np.float32)
+    weights = {"1.weight": weight, "1.bias": np.zeros(4, np.float32)}
+    save_model(Model(TrunkSpec("one_layer:build", 4, (8, 8)), weights), tmp_path / "run")
+    assert embed("faces", model="run") == 1
+    assert "pass --trunk one_layer:build" in capsys.readouterr().err
+    assert embed("faces", "--trunk", "one_layer:build") == 1
+    assert "--trunk goes with" in capsys.readouterr().err
+    assert embed("faces", "--trunk", "one_layer:build", "--no-flip", model="run") == 0
+    vectors = [weight @ (face(n).transpose(2, 0, 1).ravel() / 127.5 - 1) for n in range(6)]
+    assert relative_error(np.load("out/embeddings.npy"), units(vectors)) < 1e-5
 
 
 def test_a_damaged_image_is_left_out_of_both_files(embed, tmp_path, capsys):

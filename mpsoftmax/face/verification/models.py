@@ -1,20 +1,20 @@
 """Opens a model in whichever format it has."""
 
 import argparse
-import importlib.util
 import math
-import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from mpsoftmax.face.export.names import ONNX_SUFFIX, SYMBOL_SUFFIX
-from mpsoftmax.face.trunks.model import Embed, Model
-from mpsoftmax.face.trunks.store import TORCH_SUFFIXES, find_stored_model, load_model
+from mpsoftmax.face.trunks.embedding import add_trunk_argument, open_trunk
+from mpsoftmax.face.trunks.model import Embed
+from mpsoftmax.face.trunks.store import MXNET_SUFFIXES, TORCH_SUFFIXES, find_stored_model
+from mpsoftmax.face.trunks.user_code import blaming
 
 Opened = tuple[Embed, tuple[int, int]]
 
@@ -28,6 +28,7 @@ class ModelOptions:
     pixel_range: tuple[float, float] | None = None
     channel_order: str = "rgb"
     onnx_output: str | None = None
+    trunk: str | None = None
 
     def __post_init__(self) -> None:
         low, high = self.pixel_range or (0, 1)
@@ -38,6 +39,7 @@ class ModelOptions:
 def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int) -> None:
     add = parser.add_argument
     add("model", type=Path, help="a run or model folder, *-symbol.json, model.pt or *.onnx")
+    add_trunk_argument(parser)
     add(
         "--pixel-range",
         type=float,
@@ -60,19 +62,27 @@ def open_model(
     options = options or ModelOptions()
     if path.is_dir() and find_stored_model(path) is None:
         path = _only_model_in(path)
-    if path.is_file() and path.suffix.lower() == ONNX_SUFFIX:
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    name = path.name.lower() if path.is_file() else ""
+    is_onnx, is_mxnet = name.endswith(ONNX_SUFFIX), name.endswith(MXNET_SUFFIXES)
+    is_graph = is_onnx or is_mxnet
+    misfits = {
+        "--onnx-output goes with an ONNX model": options.onnx_output and not is_onnx,
+        "--pixel-range goes with an ONNX or MXNet graph": options.pixel_range and not is_graph,
+        "--trunk goes with stored weights": options.trunk and is_graph,
+    }
+    for rule, is_broken in misfits.items():
+        if is_broken:
+            raise ValueError(f"{rule}, not with {path}")
+    if is_onnx:
         embed, image_size = _open_onnx(path, options, say)
-    elif options.onnx_output is not None:
-        raise ValueError(f"--onnx-output goes with an ONNX model, which {path} is not")
-    elif path.is_file() and path.name.endswith((SYMBOL_SUFFIX, ".params")):
+    elif is_mxnet:
         embed, image_size = _open_mxnet(path, options)
-    elif path.is_file() and not path.name.lower().endswith((".safetensors", *TORCH_SUFFIXES)):
-        raise ValueError(f"{path} is not a model: expected a folder or *{', *'.join(_SUFFIXES)}")
-    elif options.pixel_range is not None:
-        raise ValueError(f"--pixel-range goes with an ONNX or MXNet graph, which {path} is not")
+    elif path.is_dir() or name.endswith((".safetensors", *TORCH_SUFFIXES)):
+        embed, image_size = open_trunk(path, options.trunk)
     else:
-        model = load_model(path)
-        embed, image_size = _build(model), model.spec.image_size
+        raise ValueError(f"{path} is not a model: expected a folder or *{', *'.join(_SUFFIXES)}")
     if options.channel_order == "bgr":
         return lambda pixels: embed(pixels[:, ::-1].copy()), image_size
     return embed, image_size
@@ -82,32 +92,18 @@ def open_named_model(args: argparse.Namespace) -> Opened:
     """The model of `add_model_arguments`."""
     if args.batch_size < 1:
         raise ValueError(f"--batch-size {args.batch_size} is not positive")
-    options = ModelOptions(args.pixel_range, args.channel_order, args.onnx_output)
+    options = ModelOptions(args.pixel_range, args.channel_order, args.onnx_output, args.trunk)
     return open_model(args.model, options, lambda note: print(note, file=sys.stderr))
 
 
 def _only_model_in(folder: Path) -> Path:
     files = sorted(file.name for file in folder.glob("[!.]*") if file.name.endswith(_SUFFIXES))
+    if "model.pt" in files:  # arcface_torch saves it beside its ranks' checkpoints.
+        files = [name for name in files if not name.startswith("checkpoint_gpu_")]
     if len(files) != 1:
         found = f"several models ({', '.join(files)}): name one" if files else "no model"
         raise ValueError(f"{folder} holds {found}")
     return folder / files[0]
-
-
-def _build(model: Model) -> Embed:
-    if importlib.util.find_spec("torch"):
-        import torch
-
-        from mpsoftmax.face.trunks.torch import Trunk
-
-        return Trunk(model).to("cuda" if torch.cuda.is_available() else "cpu").embed
-
-    from mpsoftmax.face.trunks import gluon
-    from mpsoftmax.face.trunks.gluon_inference import frozen_embed
-    from mpsoftmax.gluon.compat import mx
-
-    ctx = mx.gpu() if mx.context.num_gpus() else mx.cpu()
-    return frozen_embed(gluon.Trunk(model, [ctx], for_export=True), model.spec.image_size, ctx)
 
 
 def _open_onnx(path: Path, options: ModelOptions, say: Callable[[str], None]) -> Opened:
@@ -145,12 +141,5 @@ def _on_raw_pixels(run: Embed, path: Path, low: float, high: float) -> Embed:
     return embed
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    """Runtimes report a bad file with exceptions of their own, MXNet with a C++ stack trace."""
-    try:
-        yield
-    except Exception as error:
-        lines = [line for line in str(error).splitlines() if not re.match(r"\s|Traceback|$", line)]
-        cause = f"it lacks the entry {error}" if isinstance(error, KeyError) else " ".join(lines)
-        raise ValueError(f"cannot use the model {path}: {cause[:400]}") from error
+def _blaming(path: Path) -> AbstractContextManager[None]:
+    return blaming(f"cannot use the model {path}")

@@ -50,6 +50,9 @@ def test_text_and_roc(command, expected, tmp_path, capsys):
         (["--far", "nan"], "--far nan"),
         (["--batch-size", "0"], "--batch-size 0"),
         (["--roc", "roc.txt"], "roc.txt"),
+        (["--scores", "scores.csv"], "scores.csv"),
+        (["--pixel-range", "0", "1"], "--pixel-range goes with"),
+        (["--onnx-output", "y"], "--onnx-output goes with"),
         (["--pairs", "absent.txt"], "absent.txt"),
     ],
 )

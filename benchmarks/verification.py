@@ -1,0 +1,88 @@
+"""Time verification on a CPU: MXNet against onnxruntime, and scoring at the size of IJB-C.
+
+python -m benchmarks.verification runtimes model-symbol.json model.onnx
+python -m benchmarks.verification ijb
+"""
+
+import argparse
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from mpsoftmax.face.verification import ijb
+from mpsoftmax.face.verification.batches import normalised
+from mpsoftmax.face.verification.ijb_files import read_ijb
+from mpsoftmax.face.verification.models import open_model
+
+BATCH, ROUNDS = 16, 5
+TEMPLATES, ENROLLED, WIDTH = 23_124, 3_531, 512
+
+
+def runtimes(args: argparse.Namespace) -> None:
+    """Files of one model take turns. Pin this to one core, as `taskset -c 0` does."""
+    models = {path: open_model(path) for path in args.models}
+    first, image_size = models[args.models[0]]
+    pixels = np.random.default_rng(0).integers(0, 256, (BATCH, 3, *image_size), np.uint8)
+    expected = first(pixels)
+    for embed, _ in models.values():
+        assert np.abs(embed(pixels) - expected).max() < 1e-3 * np.abs(expected).max()
+    seconds: dict[Path, list[float]] = {path: [] for path in models}
+    for _ in range(ROUNDS):
+        for path, (embed, _) in models.items():
+            start = time.process_time()
+            embed(pixels)
+            seconds[path].append(time.process_time() - start)
+    for path, times in seconds.items():
+        print(f"{path}: {1000 * np.median(times) / BATCH:.1f} ms an image")
+
+
+def write_stand_in(folder: Path, pairs: int) -> None:
+    """One image for each template, which is never decoded, and random pairs."""
+    for name in ("meta", "loose_crop"):
+        (folder / name).mkdir()
+    (folder / "loose_crop/0.jpg").touch()
+    faces = "".join(f"0.jpg {template} 0\n" for template in range(TEMPLATES))
+    (folder / "meta/ijbc_face_tid_mid.txt").write_text(faces)
+    (folder / "meta/ijbc_name_5pts_score.txt").write_text(("0.jpg" + " 1" * 11 + "\n") * TEMPLATES)
+    generator = np.random.default_rng(0)
+    with open(folder / "meta/ijbc_template_pair_label.txt", "w") as file:
+        for first in range(ENROLLED):
+            others = generator.integers(ENROLLED, TEMPLATES, -(-pairs // ENROLLED)).tolist()
+            file.writelines(f"{first} {x} {int(x % 800 == first % 800)}\n" for x in others)
+
+
+def scoring(args: argparse.Namespace) -> None:
+    """Everything but the images: reading the tables, the cosines and the TARs."""
+    vectors = np.random.default_rng(0).standard_normal((TEMPLATES, WIDTH), np.float32)
+    templates = normalised(vectors)
+    with tempfile.TemporaryDirectory() as folder:
+        write_stand_in(Path(folder), args.pairs)
+        start = time.process_time()
+        data = read_ijb(Path(folder))
+    cosines = ijb.pair_cosines(templates, data.pairs)
+    summary = ijb.summary(data, cosines)
+    seconds = time.process_time() - start
+    first, second = templates[data.pairs[-1000:].T].astype(np.float64)
+    assert np.allclose(cosines[-1000:], (first * second).sum(1), atol=1e-6)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(f"{summary['pairs']} pairs: {seconds:.0f} s of CPU time, {peak:.1f} GiB at the peak")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    command = commands.add_parser("runtimes", help="time one model in several formats")
+    command.add_argument("models", type=Path, nargs="+")
+    command.set_defaults(run=runtimes)
+    command = commands.add_parser("ijb", help="score a stand-in of IJB-C's size")
+    command.add_argument("--pairs", type=int, default=15_000_000)
+    command.set_defaults(run=scoring)
+    args = parser.parse_args()
+    args.run(args)
+
+
+if __name__ == "__main__":
+    main()
