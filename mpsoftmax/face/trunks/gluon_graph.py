@@ -115,6 +115,9 @@ def _traced(spec: TrunkSpec) -> tuple[Any, Any]:
 
 def read_checkpoint(graph: dict[str, Any], file: str, image_size: tuple[int, int]) -> Model:
     """The model that a checked graph and its `.params` file make."""
+    if graph["attrs"].get("mxnet_version", ["int", 0])[1] >= 10000:
+        # Graphs have not changed since 1.0, but MXNet would print that it upgrades this one.
+        graph = graph | {"attrs": json.loads(mx.sym.var(MXNET_INPUT).tojson())["attrs"]}
     symbol = mx.sym.load_json(json.dumps(graph))
     needed = set(symbol.list_inputs()) - {MXNET_INPUT}
     arrays = {name.split(":", 1)[-1]: array for name, array in mx.nd.load(file).items()}
