@@ -21,6 +21,8 @@ _TORCH_RANKS = (
     re.compile(r"softmax_fc_gpu_(\d+)\.pt"),
     re.compile(r"rank[_:](\d+)_softmax_weight\.pt"),
 )
+# A bare tensor, the state dict of a head alone, and arcface_torch's checkpoint.
+_CERTAIN_HEADS = ("", "weight", "state_dict_softmax_fc.weight")
 _MXNET_RANK = re.compile(r"(\d+)_centers\.param")
 _MXNET_PART = re.compile(r"fc7_(\d+)_weight")
 
@@ -129,8 +131,7 @@ def _torch_head(file: Path) -> tuple[Any, Any, Any]:
     """The class weights, mapped and not yet read, their bias, and the step. Those may be None."""
     content = read_checkpoint(file)
     tensors = tensors_in(content, file)
-    # A bare tensor, the state dict of a head alone, or a head among other things.
-    heads = [name for name in tensors if name in ("", "weight")] or [
+    heads = [name for name in _CERTAIN_HEADS if name in tensors] or [
         name
         for name, tensor in tensors.items()
         if tensor.ndim == 2 and name.endswith(".weight") and HEAD_NAME.search(name)

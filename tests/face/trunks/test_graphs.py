@@ -78,3 +78,11 @@ def test_parameters_of_another_network_are_named(tmp_path):
     mx.nd.save(file, arrays)
     with pytest.raises(ValueError, match="lacks the weight 'act_gamma'"):
         build_trunk(load_model(source), [mx.cpu()])
+
+
+def test_an_old_graph_loads_without_a_word(tmp_path, capfd):
+    source = write_symbol(tmp_path)
+    graph = json.loads(source.read_text()) | {"attrs": {"mxnet_version": ["int", 10000]}}
+    source.write_text(json.dumps(graph))
+    assert load_model(source).spec.embedding_size == 6
+    assert capfd.readouterr().err == ""
