@@ -7,7 +7,7 @@ from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.trunks.architectures import SYMBOL, Kind
 from mpsoftmax.face.trunks.frameworks import framework_of, initial_model
 from mpsoftmax.face.trunks.model import Model
-from mpsoftmax.face.trunks.store import load_model
+from mpsoftmax.face.trunks.store import find_stored_model, load_model
 from mpsoftmax.face.trunks.vit import same_weights
 from mpsoftmax.run import checkpoints
 from mpsoftmax.run.devices import NAMES
@@ -35,6 +35,14 @@ def first_model(config: FaceConfig) -> Model:
     if same_weights(model.spec.name, spec.name):  # The config still says how a ViT trains.
         return replace(model, spec=replace(model.spec, name=spec.name))
     return model
+
+
+def trunk_origin(config: FaceConfig) -> tuple[str, ...]:
+    """A line for the log. Of a run, it shows whether the best model or the last was taken."""
+    if config.init is None:
+        return ()
+    source = Path(config.init).expanduser()
+    return (f"Trunk from {find_stored_model(source) or source}.",)
 
 
 def _graph_of_run(config: FaceConfig) -> Model:

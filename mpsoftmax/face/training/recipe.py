@@ -13,7 +13,7 @@ from mpsoftmax.convert.labels import LABEL_MAP
 from mpsoftmax.face.data import Batch
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.first_head import load_known_people
-from mpsoftmax.face.training.first_trunk import first_model
+from mpsoftmax.face.training.first_trunk import first_model, trunk_origin
 from mpsoftmax.face.training.inputs import (
     Feed,
     notes_on,
@@ -45,9 +45,7 @@ class FaceJob:
         self._feed = Feed(dataset, config, devices)
         self._scorers = open_scorers(config) if self._leads else {}
         self.learner = make_learner(model, dataset.num_classes, config, devices)
-        origin = self._start_head()
-        if config.init is not None:
-            origin = (f"Trunk from {config.init}.", *origin)
+        origin = (*trunk_origin(config), *self._start_head())
         height, width = spec.image_size
         batches = self._feed.loader.steps_per_epoch
         self.plan = Plan(

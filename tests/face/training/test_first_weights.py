@@ -33,7 +33,7 @@ def test_the_log_opens_with_the_input_size_and_says_what_is_new(log, faces):
     assert "24 × 16 pixels" in first and "notes.txt" in "".join(rest)
     text = log("--init old --output new")
     assert "24 × 16 pixels" in text.splitlines()[0]
-    assert "Trunk from old." in text and "The head is new" in text
+    assert "Trunk from old/last/" in text and "The head is new" in text
     assert "head is new" not in log("--resume new --steps 2")
 
 
