@@ -53,7 +53,7 @@ class _Graph(mx.gluon.SymbolBlock):
         with user_code.trying_images(spec):
             weights, (output,), statistics = symbol.infer_shape(data=(2, 3, *spec.image_size))
             self.symbol = symbol_repairs.repaired(symbol, spec.image_size, keep_prelu=for_export)
-        user_code.check_output(spec, np.empty(output), 2)
+        user_code.check_output(spec, output)
         names = symbol.list_arguments() + symbol.list_auxiliary_states()
         self.shapes = {n: s for n, s in zip(names, weights + statistics) if n != MXNET_INPUT}
         super().__init__(self.symbol, mx.sym.var(MXNET_INPUT, dtype=np.float32), shared)

@@ -129,7 +129,8 @@ def _users_network(spec: TrunkSpec, seed: int) -> nn.Module:
         network = user_code.build_network(spec).to("cpu", torch.float32).eval()
         with user_code.trying_images(spec), torch.no_grad():
             output = network(torch.zeros(2, 3, *spec.image_size))
-    user_code.check_output(spec, output, 2)
+    is_tensor = isinstance(output, torch.Tensor)
+    user_code.check_output(spec, tuple(output.shape) if is_tensor else f"a {type(output).__name__}")
     return network.train()
 
 

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -29,6 +29,8 @@ def build_network(spec: TrunkSpec) -> Any:
 @cache
 def framework_of_network(spec: TrunkSpec) -> str:
     """Goes by the names of its base classes, so that neither framework need be installed."""
+    with suppress(ImportError):  # Before the user's `import mxnet`, which may fail without it.
+        importlib.import_module("mpsoftmax.gluon.compat")
     kind = type(build_network(spec))
     for base in kind.__mro__:
         if framework := _BASE_CLASSES.get((base.__module__.partition(".")[0], base.__name__)):
@@ -39,16 +41,16 @@ def framework_of_network(spec: TrunkSpec) -> str:
     )
 
 
-def check_output(spec: TrunkSpec, output: Any, rows: int) -> None:
-    shape = tuple(output.shape) if hasattr(output, "shape") else f"a {type(output).__name__}"
-    if shape != (rows, spec.embedding_size):
+def check_output(spec: TrunkSpec, found: tuple[int, ...] | str) -> None:
+    """`found` is the shape of the trunk's output for two images, or what it gave instead."""
+    if found != (2, spec.embedding_size):
         raise ValueError(
-            f"the trunk {spec.name} gives {shape} for {rows} images, "
-            f"not embeddings of shape {(rows, spec.embedding_size)}"
+            f"the trunk {spec.name} gives {found} for 2 images, "
+            f"not embeddings of shape {(2, spec.embedding_size)}"
         )
 
 
-def trying_images(spec: TrunkSpec) -> Any:
+def trying_images(spec: TrunkSpec) -> AbstractContextManager[None]:
     height, width = spec.image_size
     return blaming(f"the trunk {spec.name} fails on images of {height} × {width}")
 
