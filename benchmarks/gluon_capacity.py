@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from mpsoftmax import ShardedSoftmaxHead, ShardedTrainer
-from mpsoftmax.gluon import parameter
+from mpsoftmax.gluon import store
 from mpsoftmax.gluon.compat import mx
 
 BATCH, LAST_ROWS, CHUNK_ROWS, TOLERANCE = 64, 16, 2**14, 1e-4
@@ -37,8 +37,10 @@ def read(head, wanted):
 
 
 def sampled_classes(head):
-    head._store.settle()
-    samples = [p.backwards[0].call.sample.rows + p.shard.classes.start for p in head._store.pieces]
+    head._store.collect_passes()
+    samples = [
+        h.queue.sampled_rows(h.shard)[0] + h.shard.classes.start for h in head._store.holders
+    ]
     return np.unique(np.concatenate(samples))
 
 
@@ -104,12 +106,12 @@ def main():
     parser.add_argument("--classes", type=int, default=8_400_000)
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--sample-rate", type=float, default=0.005)
-    parser.add_argument("--array-limit", type=int, default=parameter.ARRAY_LIMIT)
+    parser.add_argument("--array-limit", type=int, default=store.ARRAY_LIMIT)
     args = parser.parse_args()
     needed, free = args.classes * args.width * 4 + 2**30, psutil.virtual_memory().available
     if free < needed:
         sys.exit(f"this needs {needed / 1e9:.1f} GB of free memory, and there are {free / 1e9:.1f}")
-    parameter.ARRAY_LIMIT = args.array_limit
+    store.ARRAY_LIMIT = args.array_limit
     result = measure(args.classes, args.width, args.sample_rate)
     print(json.dumps(result))
     exact = result["loss_error"] < TOLERANCE and result["worst_row_error"] < TOLERANCE

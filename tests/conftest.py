@@ -33,23 +33,23 @@ def operators(monkeypatch):
 @pytest.fixture
 def short_blocks(monkeypatch):
     """Makes every engine take 7 classes at a time."""
-    monkeypatch.setattr("mpsoftmax.core.shard.Shard.block_size", lambda *_: 7)
-    monkeypatch.setattr("mpsoftmax.kernels.engine.TritonShard.block_size", lambda *_: 7)
+    monkeypatch.setattr("mpsoftmax.engines.native.NativeEngine.block_size", lambda *_: 7)
+    monkeypatch.setattr("mpsoftmax.engines.triton.engine.TritonEngine.block_size", lambda *_: 7)
 
 
 @pytest.fixture
 def samples(monkeypatch):
     """The classes that each shard samples, in the order drawn."""
-    from mpsoftmax.core import loss
+    from mpsoftmax.engines import blockwise
 
-    drawn, draw = [], loss.draw_sample
+    drawn, draw = [], blockwise.draw_sample
 
     def record(ops, targets, classes, *rest):
         sample = draw(ops, targets, classes, *rest)
         drawn.append(np.unique(sample.rows.tolist()) + classes.start)
         return sample
 
-    monkeypatch.setattr(loss, "draw_sample", record)
+    monkeypatch.setattr(blockwise, "draw_sample", record)
     # A CUDA graph would replay the sampler without calling it.
     monkeypatch.setattr("mpsoftmax.torch.replay.LAUNCH_BOUND", 0)
     return drawn

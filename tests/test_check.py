@@ -27,7 +27,12 @@ def test_passes_and_prints_versions(framework, gpus, lines, capsys):
 
 
 def test_fails_on_a_wrong_gradient(monkeypatch, capsys):
-    apply = ArcFace._apply
-    monkeypatch.setattr(ArcFace, "_apply", lambda *a: (apply(*a)[0], apply(*a)[1] * 1.001))
+    target = ArcFace._target
+
+    def steeper(margin, f, cosine, inputs):
+        value = target(margin, f, cosine, inputs)
+        return value + (value - f._f.stop_gradient(value)) * 0.001
+
+    monkeypatch.setattr(ArcFace, "_target", steeper)
     assert cli.main(["check", "--cpu", "--gpus", "2", "--framework", "gluon"]) == 1
     assert capsys.readouterr().out.count("FAILED") == 5

@@ -1,19 +1,36 @@
-"""Margins: functions of the target's cosine, each with its slope."""
+"""Margins: functions of the target's cosine. They give values, and autograd gives the slopes."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.ops import Array, Elementwise, Ops
+
+
+class MarginInputs(NamedTuple):
+    """What a margin may read besides the cosines."""
+
+    lengths: Array = None  # (B,) of the embeddings, if `_reads_lengths`
+    state: Array = None  # its running values, if it has a `_state`
+
+
+class RunningState(NamedTuple):
+    """Values that a head keeps, and stores under `name`, for its margin."""
+
+    name: str
+    initial: tuple[float, ...]
 
 
 class Margin(ABC):
     """Private base class of the margins."""
 
     scale: float
+    _reads_lengths: ClassVar[bool] = False
+    _state: ClassVar[RunningState | None] = None
 
     def __post_init__(self) -> None:
         self._check("scale", 0, above=True)
@@ -24,20 +41,39 @@ class Margin(ABC):
         object.__setattr__(self, name, number)
 
     @abstractmethod
-    def _apply(self, ops: Elementwise, cosine: Array, quality: Array) -> tuple[Array, Array]:
-        """The target's cosine after the margin, and its derivative. Only AdaFace has a quality."""
+    def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
+        """The targets' (B,) cosines after the margin."""
+
+    def _batch_state(self, ops: Ops, inputs: MarginInputs, counted: Array) -> Array:
+        """What the global batch's `counted` rows give for the running values."""
+        raise NotImplementedError
+
+    def _track(self, ops: Ops, inputs: MarginInputs, counted: Array) -> None:
+        """Move the running values a hundredth of the way to this batch's."""
+        moved = inputs.state + (self._batch_state(ops, inputs, counted) - inputs.state) * 0.01
+        # Too few rows, or a batch that overflowed, give NaN and must leave no trace.
+        ops.copy(ops.where(moved < math.inf, moved, inputs.state), inputs.state)
 
 
-def _inverse_sine(ops: Elementwise, cosine: Array) -> Array:
-    """1 / sin θ, and 0 at cosines of ±1, where an angle has no derivative."""
-    return ops.inverse_root((1 - cosine) * (1 + cosine))
+def _root(f: Elementwise, a: Array) -> Array:
+    """The square root, with a slope of 0 instead of infinity at 0."""
+    return a * f.inverse_root(a)
 
 
-def _cosine_of(
-    ops: Elementwise, angle: Array, angle_slope: Array, cosine: Array
-) -> tuple[Array, Array]:
-    """cos(angle) and its derivative for `cosine`, given d angle / d θ."""
-    return ops.cos(angle), ops.sin(angle) * _inverse_sine(ops, cosine) * angle_slope
+def _sine(f: Elementwise, cosine: Array) -> Array:
+    return _root(f, (1 - cosine) * (1 + cosine))
+
+
+def _angle(f: Elementwise, cosine: Array) -> Array:
+    """The arc cosine, with a slope of 0 instead of infinity at ±1."""
+    inside = (cosine > -1) * (cosine < 1)
+    return f.arccos(cosine * inside) * inside + (cosine <= -1) * math.pi
+
+
+def _mean(ops: Ops, values: Array, counted: Array, lost_degrees: int = 0) -> Array:
+    """(1,), over the counted rows."""
+    total, count = (ops.column_sum(a.reshape((-1, 1))) for a in (values * counted, counted))
+    return total / (count - lost_degrees)
 
 
 @dataclass(frozen=True)
@@ -59,14 +95,11 @@ class ArcFace(Margin):
         super().__post_init__()
         self._check("margin", 0, math.pi / 2)
 
-    def _apply(self, ops: Elementwise, cosine: Array, quality: Array) -> tuple[Array, Array]:
+    def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
         cos_m, sin_m = math.cos(self.margin), math.sin(self.margin)
-        sine_squared = (1 - cosine) * (1 + cosine)
-        ratio = ops.inverse_root(sine_squared) * sin_m
         applies = cosine > (0 if self.easy_margin else -cos_m)
         fallback = cosine if self.easy_margin else cosine - self.margin * sin_m
-        value = ops.where(applies, cosine * cos_m - sine_squared * ratio, fallback)
-        return value, (cosine * ratio + (cos_m - 1)) * applies + 1
+        return f.where(applies, cosine * cos_m - _sine(f, cosine) * sin_m, fallback)
 
 
 @dataclass(frozen=True)
@@ -80,8 +113,8 @@ class CosFace(Margin):
         super().__post_init__()
         self._check("margin", 0)
 
-    def _apply(self, ops: Elementwise, cosine: Array, quality: Array) -> tuple[Array, Array]:
-        return cosine - self.margin, cosine * 0 + 1
+    def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
+        return cosine - self.margin
 
 
 @dataclass(frozen=True)
@@ -99,17 +132,15 @@ class CombinedMargin(Margin):
         self._check("m2", 0, math.pi / 2)
         self._check("m3", 0)
 
-    def _apply(self, ops: Elementwise, cosine: Array, quality: Array) -> tuple[Array, Array]:
-        angle = ops.arccos(ops.clip(cosine, -1, 1)) * self.m1 + self.m2
-        value, slope = _cosine_of(ops, angle, self.m1, cosine)
+    def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
+        value = f.cos(_angle(f, cosine) * self.m1 + self.m2)
         last_angle = (math.pi - self.m2) / self.m1
         if last_angle <= math.pi:
             gap = math.pi - last_angle
             # The second term keeps the fallback below -1 for the wide gaps of a large m1.
             drop = max(gap * math.sin(gap), 1 - math.cos(gap))
-            applies = cosine > math.cos(last_angle)
-            value, slope = ops.where(applies, value, cosine - drop), (slope - 1) * applies + 1
-        return value - self.m3, slope
+            value = f.where(cosine > math.cos(last_angle), value, cosine - drop)
+        return value - self.m3
 
 
 @dataclass(frozen=True)
@@ -125,8 +156,8 @@ class AdaFace(Margin):
     scale: float = 64
 
     # The constants of the paper's implementation (Kim, Jain and Liu, CVPR 2022).
-    _INITIAL_STATISTICS = (20.0, 100.0)
-    _RATE = 0.01
+    _state = RunningState("norm_statistics", (20.0, 100.0))
+    _reads_lengths = True
     _EPSILON = 1e-3
 
     def __post_init__(self) -> None:
@@ -134,29 +165,13 @@ class AdaFace(Margin):
         self._check("margin", 0, math.pi / 2)
         self._check("h", 0)
 
-    def _lengths(self, ops: Ops, x: Array) -> Array:
-        squares = ops.row_dot(x, x)
-        return ops.clip(squares * ops.inverse_root(squares), self._EPSILON, 100)
+    def _batch_state(self, ops: Ops, inputs: MarginInputs, counted: Array) -> Array:
+        lengths = ops.clip(inputs.lengths, self._EPSILON, 100)
+        mean = _mean(ops, lengths, counted)
+        return ops.concat([mean, _root(ops, _mean(ops, (lengths - mean) ** 2, counted, 1))])
 
-    def _track(self, ops: Ops, statistics: Array, lengths: Array, counted: Array) -> None:
-        """Move the running (mean, std) toward those of the global batch's `counted` rows."""
-        lengths, counted = lengths.reshape((-1, 1)), counted.reshape((-1, 1))
-        count = ops.column_sum(counted)
-        mean = ops.column_sum(lengths * counted) / count
-        deviations = (lengths - mean) * counted
-        variance = ops.column_sum(deviations * deviations) / (count - 1)
-        batch = ops.concat([mean, variance * ops.inverse_root(variance)])
-        moved = statistics + (batch - statistics) * self._RATE
-        # One row, or a batch that overflowed, gives NaN and must leave no trace.
-        ops.copy(ops.where(moved < math.inf, moved, statistics), statistics)
-
-    def _quality(self, ops: Ops, statistics: Array, lengths: Array) -> Array:
-        mean, std = statistics[0:1], statistics[1:2]
-        return ops.clip((lengths - mean) / (std + self._EPSILON) * self.h, -1, 1)
-
-    def _apply(self, ops: Elementwise, cosine: Array, quality: Array) -> tuple[Array, Array]:
-        low, high = self._EPSILON, math.pi - self._EPSILON
-        angle = ops.arccos(ops.clip(cosine, -1, 1)) - quality * self.margin
-        inside = (angle > low) * (angle < high)
-        value, slope = _cosine_of(ops, ops.clip(angle, low, high), inside, cosine)
-        return value - (quality + 1) * self.margin, slope
+    def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
+        tiny, mean, std = self._EPSILON, inputs.state[0:1], inputs.state[1:2]
+        quality = f.clip((f.clip(inputs.lengths, tiny, 100) - mean) / (std + tiny) * self.h, -1, 1)
+        angle = f.clip(_angle(f, cosine) - quality * self.margin, tiny, math.pi - tiny)
+        return f.cos(angle) - (quality + 1) * self.margin

@@ -14,6 +14,7 @@ from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, Chunks, PathLike, Table
 from mpsoftmax.core.checks import host_array
 from mpsoftmax.core.ops import Array
+from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.team import Team, together
@@ -23,12 +24,13 @@ from mpsoftmax.core.team import Team, together
 class ShardedArray:
     """An array with a row per class, of which this process holds one part per shard."""
 
+    num_classes: int
     shards: Sequence[Shard]
     parts: Sequence[Array]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.shards[0].options.num_classes, *self.parts[0].shape[1:])
+        return (self.num_classes, *self.parts[0].shape[1:])
 
     def chunks(self) -> Iterator[tuple[range, np.ndarray]]:
         size = max(1, checkpoint.FILE_BYTES // (4 * math.prod(self.shape[1:])))
@@ -83,15 +85,17 @@ class SamplingState:
 class ClassMatrix:
     """Every process calls each method."""
 
+    options: Options
     shards: Sequence[Shard]
     team: Team
     sampling: SamplingState
-    # AdaFace's running mean and deviation, on the first shard's device.
-    statistics: Array = None
+    # The margin's running values, on the first shard's device.
+    margin_state: Array = None
 
     def arrays(self) -> dict[str, ShardedArray]:
-        names = ["weight", "bias"] if self.shards[0].options.bias else ["weight"]
-        return {n: ShardedArray(self.shards, [getattr(s, n) for s in self.shards]) for n in names}
+        names = ["weight", "bias"] if self.options.bias else ["weight"]
+        parts = {name: [getattr(shard, name) for shard in self.shards] for name in names}
+        return {n: ShardedArray(self.options.num_classes, self.shards, parts[n]) for n in names}
 
     def _array(self, name: str) -> ShardedArray:
         if name not in self.arrays():
@@ -107,9 +111,9 @@ class ClassMatrix:
 
     def save(self, directory: PathLike) -> None:
         tables = {name: array.table() for name, array in self.arrays().items()}
-        if self.statistics is not None:
-            statistics = self.shards[0].ops.host(self.statistics)
-            tables["norm_statistics"] = Table.whole(statistics, mine=self.team.rank == 0)
+        if state := self.options.margin_state:
+            running = self.shards[0].ops.host(self.margin_state)
+            tables[state.name] = Table.whole(running, mine=self.team.rank == 0)
         values = {"seed": self.sampling.seed, "training_calls": self.sampling.calls}
         checkpoint.save(directory, "head", tables, values, self.team)
 
@@ -132,14 +136,16 @@ class ClassMatrix:
                     f"{array.shape}{hint}"
                 )
         wanted = [item for name, array in arrays.items() for item in array.wanted(name)]
-        stored.verify([*wanted, ("norm_statistics", range(2))])
+        if state := self.options.margin_state:
+            wanted.append((state.name, range(len(state.initial))))
+        stored.verify(wanted)
         return stored
 
     def _read(self, stored: Checkpoint) -> None:
         for name, array in self.arrays().items():
             array.read(stored, name)
-        if self.statistics is not None and "norm_statistics" in stored.shapes:
-            self.shards[0].ops.upload(stored.whole("norm_statistics"), self.statistics)
+        if (state := self.options.margin_state) and state.name in stored.shapes:
+            self.shards[0].ops.upload(stored.whole(state.name), self.margin_state)
         self.sampling.calls = stored.values.get("training_calls", 0)
-        if self.shards[0].options.seed is None:
+        if self.options.seed is None:
             self.sampling.seed = stored.values.get("seed", self.sampling.seed)

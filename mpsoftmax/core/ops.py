@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,13 +18,13 @@ TINY_SQUARE = 1e-24
 
 
 class Elementwise(Protocol):
-    """The verbs of a margin. They also exist for MXNet's symbols."""
+    """The differentiable functions that margins and losses use, on arrays or MXNet's symbols."""
 
     def where(self, condition: Array, chosen: Array, otherwise: Array) -> Array: ...
     def clip(self, a: Array, low: float, high: float) -> Array: ...
     def cos(self, a: Array) -> Array: ...
-    def sin(self, a: Array) -> Array: ...
     def arccos(self, a: Array) -> Array: ...
+    def softplus(self, a: Array) -> Array: ...
 
     def inverse_root(self, a: Array) -> Array:
         """`a ** -0.5`, or 0 where `a` is at most `TINY_SQUARE`."""
@@ -39,6 +39,13 @@ class Ops(Elementwise, Protocol):
 
     # The module of index arrays: NumPy where labels are known on the host, else torch.
     xp: Any
+    # False where freed memory goes back to the system, so that new arrays are slow to touch.
+    pools_memory: bool
+
+    def differentiate(
+        self, function: Callable[..., Array], inputs: Sequence[Array]
+    ) -> tuple[Array, list[Array]]:
+        """An elementwise function's value, and its derivative for each input, by autograd."""
 
     def free_bytes(self) -> int: ...
 
@@ -73,10 +80,10 @@ class Ops(Elementwise, Protocol):
     def copy(self, a: Array, out: Array) -> Array: ...
     def exp(self, a: Array, out: Array = None) -> Array: ...
     def log(self, a: Array) -> Array: ...
-    def sigmoid(self, a: Array) -> Array: ...
-    def softplus(self, a: Array) -> Array: ...
-    def log_add_exp(self, a: Array, b: Array) -> Array: ...
     def maximum(self, a: Array, b: Array) -> Array: ...
+
+    def norm(self, a: Array) -> Array:
+        """The L2 norm of all elements."""
 
     def column_max(self, a: Array) -> Array:
         """Maximum over the first axis."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpsoftmax.core.checks import Classes, one_of, real_number, whole_number
-from mpsoftmax.core.margins import AdaFace, Margin
+from mpsoftmax.core.margins import Margin, RunningState
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -16,8 +16,10 @@ def dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class Options:
+    """Never changed in place, since passes that are under way refer to it."""
+
     num_classes: int
     width: int
     margin: Margin | None = None
@@ -56,8 +58,15 @@ class Options:
             )
         if self.margin is not None and self.bias:
             raise ValueError(f"a bias needs margin=None: {self.margin} works on cosines")
-        if isinstance(self.margin, AdaFace) and not self.normalize_embeddings:
-            raise ValueError("AdaFace reads embeddings' lengths: normalize_embeddings must be True")
+        if self.margin is not None and self.margin._reads_lengths and not self.normalize_embeddings:
+            raise ValueError(
+                f"{type(self.margin).__name__} reads embeddings' lengths: normalize_embeddings "
+                "must be True"
+            )
+
+    @property
+    def margin_state(self) -> RunningState | None:
+        return None if self.margin is None else self.margin._state
 
     @property
     def labels(self) -> Classes:
@@ -80,7 +89,3 @@ class Options:
         if embeddings not in (*ITEM_BYTES, "float64"):
             raise TypeError(f"embeddings must be floating-point, not {embeddings}")
         return self.compute_dtype or ("float32" if embeddings == "float64" else embeddings)
-
-    def needs_shift(self, dtype: str) -> bool:
-        """Whether exponentials of the raw logits could leave the range of `dtype`."""
-        return not self.unit_embeddings or self.scale > 64 or dtype == "float16"

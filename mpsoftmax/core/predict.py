@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from mpsoftmax.core.call import Workspace
+import numpy as np
+
 from mpsoftmax.core.checks import whole_number
 from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.ops import Array, Ops
 from mpsoftmax.core.options import Options
+from mpsoftmax.core.passes import ForwardPass
 from mpsoftmax.core.shard import Shard
 
 
@@ -20,15 +22,19 @@ def checked_k(k: int, options: Options) -> int:
 
 
 def predict(
-    shards: Sequence[Shard], exchange: Exchange, embeddings: Array, k: int, dtype: str
+    shards: Sequence[Shard],
+    exchange: Exchange,
+    options: Options,
+    embeddings: Array,
+    k: int,
+    dtype: str,
 ) -> tuple[Array, Array]:
     """The int64 classes and the logits, both (b, k), for this process's (b, D) embeddings."""
-    ops = exchange.ops
-    x, _ = shards[0].maths().scaled(embeddings)
-    found = [
-        _shard_best(shard, whole, k, dtype)
-        for shard, whole in zip(shards, exchange.share(x), strict=True)
-    ]
+    ops, found = exchange.ops, []
+    for shard, whole in zip(shards, exchange.share(embeddings), strict=True):
+        forward = shard.new_pass(options, dtype)
+        shard.engine.prepare(forward, whole, shard.ops.index(np.full(whole.shape[0], -1)), None)
+        found.append(_shard_best(shard, forward, k))
     scores, classes = (
         ops.concat([ops.transpose(part) for part in exchange.collect(parts)])
         for parts in zip(*found, strict=True)
@@ -37,17 +43,13 @@ def predict(
     return ops.transpose(classes), ops.transpose(scores)
 
 
-def _shard_best(shard: Shard, x: Array, k: int, dtype: str) -> tuple[Array, Array]:
+def _shard_best(shard: Shard, forward: ForwardPass, k: int) -> tuple[Array, Array]:
     """(B, k) scores and classes. A shard with fewer than k classes fills up with -inf."""
-    ops, batch = shard.ops, x.shape[0]
-    shard.begin_call()
-    call, space = shard.call(x, shard.narrow(x, dtype), dtype), Workspace(shard.matrix)
-    scores = ops.full((k, batch), -math.inf)
+    ops = shard.ops
+    scores = ops.full((k, forward.batch.x.shape[0]), -math.inf)
     _, classes = ops.top_k(scores, k)
-    for block in call.blocks:
-        rows = shard.operand_rows(call, block, space)
-        logits = shard.logits(call, block, rows, space.get("logits", block, batch))
-        top, places = ops.top_k(logits, min(k, len(block)))
+    for block, logits in shard.engine.logits(forward):
+        top, places = ops.top_k(logits, min(k, logits.shape[0]))
         found = ops.offset(places, shard.classes.start + block.start)
         scores, classes = _best(ops, ops.concat([top, scores]), ops.concat([found, classes]), k)
     return ops.transpose(scores), ops.transpose(classes)

@@ -15,13 +15,21 @@ class Sample:
     """The shard's rows that take part in a step: the positives, then the drawn negatives.
 
     How many positives a batch has is known only on the device. Where they could outnumber the
-    quota, `rows` has room for that, and `live` is 0 at the spare places, which repeat `rows[0]`.
+    quota, `rows` has room for that, and `in_use` is 0 at the padding, which repeats `rows[0]`.
     """
 
     rows: Index
-    live: Array | None
+    in_use: Array | None
     # Each label's place in `rows`, or -1 if another shard owns it.
     targets: Index
+
+
+def local_rows(ops: Ops, labels: Index, classes: range, ignored: int | None = None) -> Index:
+    """Each label's row in the shard that holds `classes`, or -1."""
+    if ignored is not None and ignored in classes:
+        labels = ops.xp.where(labels == ignored, -1, labels)
+    rows = labels - classes.start
+    return ops.xp.where(rows < len(classes), rows.clip(-1), -1)
 
 
 def draw_sample(ops: Ops, targets: Index, classes: range, rate: float, key: Index) -> Sample:
@@ -54,8 +62,8 @@ def draw_sample(ops: Ops, targets: Index, classes: range, rate: float, key: Inde
     targets = xp.where(targets < 0, -1, xp.searchsorted(positives, targets))
     if places.shape[0] == quota:
         return Sample(rows, None, targets)
-    live = places < count.clip(quota)
-    return Sample(xp.where(live, rows, rows[:1]), ops.floats(live), targets)
+    in_use = places < count.clip(quota)
+    return Sample(xp.where(in_use, rows, rows[:1]), ops.floats(in_use), targets)
 
 
 def _scramble(counters: Index) -> Index:

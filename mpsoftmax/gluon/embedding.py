@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from mpsoftmax.core.checks import Classes
-from mpsoftmax.core.lookup import Lookup, look_up
+from mpsoftmax.core.lookup import look_up
+from mpsoftmax.core.passes import LookupPass
 from mpsoftmax.core.team import together
 from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
@@ -46,7 +47,7 @@ class ShardedEmbedding(mx.gluon.Block):
                 vectors,
                 (options.width,),
                 exchange,
-                lambda piece, upstream: Lookup(rows[piece], upstream),
+                lambda shard, upstream: LookupPass(rows[shard], upstream),
             )
         outputs = attach.shaped(vectors, [((*p.shape, options.width), p.context) for p in parts])
         return outputs if isinstance(tokens, list | tuple) else outputs[0]

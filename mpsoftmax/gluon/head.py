@@ -6,18 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from mpsoftmax.core import loss
-from mpsoftmax.core.call import Backward
 from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.exchange import Exchange
-from mpsoftmax.core.margins import AdaFace, Margin
+from mpsoftmax.core.loss import losses_and_gradient
+from mpsoftmax.core.margins import Margin
 from mpsoftmax.core.matrix import ClassMatrix
 from mpsoftmax.core.options import Options, dtype_name
+from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.predict import checked_k, predict
+from mpsoftmax.core.scores import CallSettings, ShardedCall
 from mpsoftmax.core.team import together
 from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.parameter import StatisticsParameter, WholeParameter
+from mpsoftmax.gluon.parameter import (
+    EngineParameter,
+    ShardParameter,
+    StatisticsParameter,
+    WholeParameter,
+)
 from mpsoftmax.gluon.processes import Processes
 from mpsoftmax.gluon.store import ShardStore
 from mpsoftmax.gluon.symbol import SymbolForm
@@ -75,17 +81,22 @@ class ShardedSoftmaxHead(mx.gluon.Block):
             )
         self.num_classes, self.in_units = options.num_classes, options.width
         self._store = ShardStore(options, self._contexts, self.prefix, team)
-        self._symbol_form = SymbolForm(self._store.pieces, self.prefix)
+        self._symbol_form = SymbolForm(self._store, self.prefix)
         # What `save_parameters` writes, under these names.
-        self._saved: dict[str, Any] = {}
-        for role in self._store.pieces[0].parameters:
-            parameters = [piece.parameters[role] for piece in self._store.pieces]
-            self.params.update({parameter.name: parameter for parameter in parameters})
-            self._saved[role] = WholeParameter(parameters)
-        if isinstance(margin, AdaFace):
-            statistics = StatisticsParameter(f"{self.prefix}norm_statistics", self._store.pieces[0])
-            self.params.update({statistics.name: statistics})
-            self._saved["norm_statistics"] = statistics
+        self._saved: dict[str, Any] = {"weight": self._add_parameters("weight", options.width)}
+        if options.bias:
+            self._saved["bias"] = self._add_parameters("bias")
+        if state := options.margin_state:
+            self._saved[state.name] = running = StatisticsParameter(self.prefix, state, self._store)
+            self.params.update({running.name: running})
+
+    def _add_parameters(self, role: str, *row_shape: int) -> WholeParameter:
+        for holder in self._store.holders:
+            kind = ShardParameter if holder.holds_ndarrays else EngineParameter
+            name, shape = f"{holder.name}_{role}", (len(holder.shard.classes), *row_shape)
+            holder.parameters[role] = kind(name, role, shape, self._store, holder)
+            self.params.update({name: holder.parameters[role]})
+        return WholeParameter([holder.parameters[role] for holder in self._store.holders])
 
     @property
     def engine(self) -> str:
@@ -117,26 +128,31 @@ class ShardedSoftmaxHead(mx.gluon.Block):
         with mx.autograd.pause():
             if learning:
                 store.begin_call()
-            if store.watch is not None and training and "norm_statistics" in self._saved:
-                store.watch.remember(self._saved["norm_statistics"])
+            state = self._options.margin_state
+            if store.monitor is not None and training and state:
+                store.monitor.remember(self._saved[state.name])
             shards, key = store.shards(), store.sampling().next_key(training)
-            request = loss.Request(dtype, training, recording, learning, key, self._statistics())
-            shard_labels = [shard.ops.index(labels) for shard in shards]
-            rows = store.to_engine(xs, (self.in_units,))
-            result = loss.forward(shards, exchange, rows, shard_labels, request)
+            settings = CallSettings(
+                self._options, dtype, training, recording, learning, key, self._margin_state()
+            )
+            embeddings = exchange.share(store.to_engine(xs, (self.in_units,)))
+            batches = [(x, shard.ops.index(labels)) for x, shard in zip(embeddings, shards)]
+            call = ShardedCall(shards, exchange, batches, settings)
+            values, gradient = losses_and_gradient(call)
+            values, forwards = exchange.own_rows(values), call.forwards
             if not recording:
-                return store.scatter(result.losses, parts)
-            gradients, calls = [mx.nd.zeros(x.shape, x.context) for x in xs], result.calls
+                return store.scatter(values, parts)
+            gradients = [mx.nd.zeros(x.shape, x.context) for x in xs]
         # The graph is recorded while the devices compute, and gets its values afterwards.
         losses = [attach.with_gradient(*part) for part in zip(xs, gradients, strict=True)]
         if learning:
             losses = store.record(
-                losses, (), exchange, lambda piece, upstream: Backward(calls[piece], upstream)
+                losses, (), exchange, lambda s, up: BackwardPass(forwards[s], up.reshape((-1, 1)))
             )
         with mx.autograd.pause():
-            store.write((result.gradient, gradients), (result.losses, losses))
-            if store.watch is not None:
-                store.watch.note_call(xs, losses)
+            store.write((gradient, gradients), (values, losses))
+            if store.monitor is not None:
+                store.monitor.note_call(xs, losses)
         return losses
 
     def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
@@ -156,7 +172,7 @@ class ShardedSoftmaxHead(mx.gluon.Block):
                     store.exchange(sizes, team),
                     store.to_engine(flat, (self.in_units,)),
                 )
-                best = predict(store.shards(), exchange, rows, k, self._dtype(xs))
+                best = predict(store.shards(), exchange, self._options, rows, k, self._dtype(xs))
                 found = [store.scatter(array, parts) for array in best]
             layout = [((*x.shape[:-1], k), x.context) for x in xs]
             classes, scores = (
@@ -230,13 +246,15 @@ class ShardedSoftmaxHead(mx.gluon.Block):
             return "float32"
         return self._options.product_dtype(dtype_name(xs[0].dtype))
 
-    def _statistics(self) -> Any:
-        return self._saved["norm_statistics"].array if "norm_statistics" in self._saved else None
+    def _margin_state(self) -> Any:
+        state = self._options.margin_state
+        return self._saved[state.name].array if state else None
 
     def _matrix(self, doing: str) -> ClassMatrix:
-        self._store.settle()
-        team = self._store.processes.during(doing)
-        return ClassMatrix(self._store.shards(), team, self._store.sampling(), self._statistics())
+        store = self._store
+        store.collect_passes()
+        team, state = store.processes.during(doing), self._margin_state()
+        return ClassMatrix(self._options, store.shards(), team, store.sampling(), state)
 
 
 def _on_host(value: Any) -> Any:

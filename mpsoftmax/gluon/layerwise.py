@@ -1,4 +1,4 @@
-"""LAMB and LARS, which scale an array's update by its norms: here, those of all its pieces."""
+"""LAMB and LARS, which scale an array's update by its norms: here, those of all its shards."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.piece import squared_norm
+from mpsoftmax.gluon.holder import squared_norm
 from mpsoftmax.gluon.processes import Processes
 
 nd = mx.nd
 
 
 class Slot(NamedTuple):
-    """One piece's rows of the weight or the bias."""
+    """One shard's rows of the weight or the bias."""
 
     index_in_optimizer: int
     weight: Any
@@ -106,7 +106,7 @@ def _count(optimizer: Any, slot: Slot) -> tuple[float, float, int]:
 
 
 def _squared_norms(slots: Sequence[Slot], others: Sequence[Any], processes: Processes) -> Any:
-    """(2,): of the whole weight, and of the array whose pieces are `others`."""
+    """(2,): of the whole weight, and of the array whose shards are `others`."""
     return processes.total([
         nd.concat(squared_norm(slot.weight), squared_norm(other), dim=0)
         for slot, other in zip(slots, others, strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,21 +26,26 @@ TOP_K_ELEMENTS = 2**26
 class ElementwiseOps:
     """The verbs that NDArrays and Symbols share."""
 
-    def __init__(self, operators: Any) -> None:
-        self._f = operators
-        self.where, self.clip, self.maximum = operators.where, operators.clip, operators.maximum
-        self.cos, self.sin, self.arccos = operators.cos, operators.sin, operators.arccos
-        self.log, self.sigmoid = operators.log, operators.sigmoid
+    _f: Any = mx.sym
+
+    def where(self, condition: Array, chosen: Array, otherwise: Array) -> Array:
+        return self._f.where(condition, chosen, otherwise)
+
+    def clip(self, a: Array, low: float, high: float) -> Array:
+        return a.clip(low, high)
+
+    def cos(self, a: Array) -> Array:
+        return a.cos()
+
+    def arccos(self, a: Array) -> Array:
+        return a.arccos()
 
     def inverse_root(self, a: Array) -> Array:
-        return self._f.rsqrt(self.maximum(a, TINY_SQUARE)) * (a > TINY_SQUARE)
+        return self._f.maximum(a, TINY_SQUARE).rsqrt() * (a > TINY_SQUARE)
 
     def softplus(self, a: Array) -> Array:
-        # MXNet's own `softrelu` is negative at -20.
-        return self._f.relu(a) + self._f.log1p(self._f.exp(-self._f.abs(a)))
-
-    def log_add_exp(self, a: Array, b: Array) -> Array:
-        return self.maximum(a, b) + self._f.log1p(self._f.exp(-self._f.abs(a - b)))
+        # MXNet's own `softrelu` is negative at -20. With `abs`, the slope at 0 would be 0.
+        return a.relu() + self.where(a > 0, -a, a).exp().log1p()
 
 
 def is_gpu(ctx: mx.Context) -> bool:
@@ -56,15 +61,28 @@ class NDArrayOps(ElementwiseOps):
     """`linalg`'s products and, on a CPU, sums written as products are chosen for speed: `dot` and
     `sum` borrow scratch space that the CPU contexts share, and so wait for each other."""
 
+    _f = nd
     xp: Any = np
+    log, maximum, norm = (staticmethod(function) for function in (nd.log, nd.maximum, nd.norm))
     index_range = staticmethod(np.arange)
     index_sort = staticmethod(np.sort)
     index_concat = staticmethod(np.concatenate)
 
     def __init__(self, ctx: mx.Context) -> None:
-        super().__init__(nd)
-        self.ctx, self._gpu = ctx, is_gpu(ctx)
+        self.ctx = ctx
+        self._gpu = self.pools_memory = is_gpu(ctx)
         self._ones: Array = None
+
+    def differentiate(
+        self, function: Callable[..., Array], inputs: Sequence[Array]
+    ) -> tuple[Array, list[Array]]:
+        leaves = [a.detach() for a in inputs]
+        for leaf in leaves:
+            leaf.attach_grad()
+        with mx.autograd.record(train_mode=False):
+            value = function(*leaves)
+        value.backward(train_mode=False)
+        return value.detach(), [leaf.grad for leaf in leaves]
 
     def free_bytes(self) -> int:
         if self.ctx.device_type == "gpu":

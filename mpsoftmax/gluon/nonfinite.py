@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.piece import squared_norm
+from mpsoftmax.gluon.holder import squared_norm
 from mpsoftmax.gluon.processes import Processes
 
 # A loaded symbol's statistics can be told from its frozen weights only by name.
@@ -52,7 +52,7 @@ def first_nonfinite(squares: Sequence[Square], processes: Processes) -> str | No
     return min(everyone)[2] if everyone else None
 
 
-class Watch:
+class StepMonitor:
     """What a step's forward passes computed, and the running statistics from before them."""
 
     def __init__(self, replicated: Sequence[Any]) -> None:

@@ -6,24 +6,20 @@ import inspect
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mpsoftmax.core.checks import host_array
 from mpsoftmax.core.initial import DEFAULT_STD, random_rows
-from mpsoftmax.core.margins import AdaFace
+from mpsoftmax.core.margins import RunningState
 from mpsoftmax.core.matrix import fill
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.gluon.compat import mx
-
-if TYPE_CHECKING:
-    from mpsoftmax.gluon.piece import Piece
-
-# MXNet's wheels cannot index an array of this many elements.
-ARRAY_LIMIT = 2**31
+from mpsoftmax.gluon.holder import ShardHolder
+from mpsoftmax.gluon.store import ShardStore, fits_one_array
 
 # What Gluon passes as the initializer when the user has chosen none.
 _UNCHOSEN = (
@@ -58,8 +54,10 @@ class ShardParameter(mx.gluon.Parameter):
 
     _grad: Any
 
-    def __init__(self, name: str, role: str, shape: tuple[int, ...], piece: Piece) -> None:
-        self.role, self.piece = role, piece
+    def __init__(
+        self, name: str, role: str, shape: tuple[int, ...], store: ShardStore, holder: ShardHolder
+    ) -> None:
+        self.role, self.store, self.holder = role, store, holder
         super().__init__(name, shape=shape)
 
     @property
@@ -88,11 +86,11 @@ class ShardParameter(mx.gluon.Parameter):
         self._draw(None if chosen is None else mx.init.create(chosen))
 
     def _draw(self, init: Any) -> None:
-        shard = self.piece.shard
+        shard = self.holder.shard
         if init is None and self.role == "bias":
             self.array[:] = 0
-        elif self.role == "weight" and (spread := _spread(init, shard.options)):
-            seed = self.piece.store.sampling().seed
+        elif self.role == "weight" and (spread := _spread(init, self.store.options)):
+            seed = self.store.sampling().seed
             fill(shard, self.array, random_rows(seed, shard.classes, self.shape[1], *spread))
         else:
             values = mx.nd.zeros(self.shape)
@@ -101,23 +99,23 @@ class ShardParameter(mx.gluon.Parameter):
 
     def allocate(self) -> None:
         """Make room for the values, which the caller then writes."""
-        self._ctx_list, self._data = [self.piece.ctx], [self.piece.shard.ops.empty(self.shape)]
+        self._ctx_list, self._data = [self.holder.ctx], [self.holder.shard.ops.empty(self.shape)]
         self._init_grad()
 
     def _init_grad(self) -> None:
         self._grad = None
-        self.piece.forget()
-        if self.piece.stores_gradient:
+        self.holder.forget()
+        if self.holder.stores_gradient:
             super()._init_grad()
 
     def _check_and_get(self, arrays: Any, ctx: Any) -> Any:
         if arrays is None:
             raise RuntimeError(f"{self.name} has not been initialized: call head.initialize()")
-        if ctx not in (None, list, self.piece.ctx):
-            raise RuntimeError(f"{self.name} lives on {self.piece.ctx} alone, not on {ctx}")
+        if ctx not in (None, list, self.holder.ctx):
+            raise RuntimeError(f"{self.name} lives on {self.holder.ctx} alone, not on {ctx}")
         # Across processes, one of them alone may look at its weights, and must not wait here.
-        if self.piece.store.processes.size == 1:
-            self.piece.store.settle()
+        if self.store.processes.size == 1:
+            self.store.collect_passes()
         return arrays if ctx is list else arrays[0]
 
     @property
@@ -127,28 +125,28 @@ class ShardParameter(mx.gluon.Parameter):
     @grad_req.setter
     def grad_req(self, request: str) -> None:
         if self._data is not None:
-            self.piece.store.settle()
+            self.store.collect_passes()
         mx.gluon.Parameter.grad_req.fset(self, request)
 
     def grad(self, ctx: Any = None) -> Any:
         if self._data is not None and self.grad_req != "null":
-            self.piece.store.settle()
-            self.piece.expose_gradient()
+            self.store.collect_passes()
+            self.holder.expose_gradient()
         return super().grad(ctx)
 
     def list_grad(self) -> list[Any]:
         return [self.grad()]
 
     def zero_grad(self) -> None:
-        self.piece.store.settle(discard=True)
-        self.piece.forget()
+        self.store.collect_passes(discard=True)
+        self.holder.forget()
         super().zero_grad()
 
     def set_data(self, data: Any) -> None:
-        self.piece.store.settle()
+        self.store.collect_passes()
         if isinstance(data, mx.nd.NDArray):
             data = data.asnumpy()
-        self.piece.shard.ops.upload(host_array(self.name, data, self.shape), self.array)
+        self.holder.shard.ops.upload(host_array(self.name, data, self.shape), self.array)
 
     def _load_init(self, data: Any, ctx: Any = None, **dtypes: Any) -> None:
         values = host_array(self.name, data.asnumpy(), self.shape)
@@ -157,7 +155,7 @@ class ShardParameter(mx.gluon.Parameter):
         self.set_data(values)
 
     def _reduce(self) -> Any:
-        return mx.nd.array(self.piece.shard.ops.host(self.array))
+        return mx.nd.array(self.holder.shard.ops.host(self.array))
 
     def reset_ctx(self, ctx: Any) -> None:
         """A shard keeps its device."""
@@ -166,7 +164,7 @@ class ShardParameter(mx.gluon.Parameter):
         """Weights stay float32."""
 
     def list_ctx(self) -> list[Any]:
-        return [self.piece.ctx]
+        return [self.holder.ctx]
 
 
 class EngineParameter(ShardParameter):
@@ -174,7 +172,7 @@ class EngineParameter(ShardParameter):
 
     def _check_and_get(self, arrays: Any, ctx: Any) -> Any:
         super()._check_and_get(arrays, ctx)
-        copy = self._reduce().as_in_context(self.piece.ctx)
+        copy = self._reduce().as_in_context(self.holder.ctx)
         return [copy] if ctx is list else copy
 
     def grad(self, ctx: Any = None) -> Any:
@@ -185,30 +183,31 @@ class EngineParameter(ShardParameter):
 
 
 class StatisticsParameter(EngineParameter):
-    """AdaFace's running mean and deviation of the embeddings' lengths."""
+    """A margin's running values, on the first shard's device."""
 
-    def __init__(self, name: str, piece: Piece) -> None:
-        super().__init__(name, "norm_statistics", (2,), piece)
+    def __init__(self, prefix: str, state: RunningState, store: ShardStore) -> None:
+        shape, self._initial = (len(state.initial),), state.initial
+        super().__init__(f"{prefix}{state.name}", state.name, shape, store, store.holders[0])
         self._differentiable, self.grad_req = False, "null"
 
     def _draw(self, init: Any) -> None:
-        self.set_data(AdaFace._INITIAL_STATISTICS)
+        self.set_data(self._initial)
 
     def _init_grad(self) -> None:
         """It has no gradient."""
 
 
 class WholeParameter:
-    """Stands for all pieces in `save_parameters` and `load_parameters`."""
+    """Stands for all shards in `save_parameters` and `load_parameters`."""
 
     def __init__(self, parameters: Sequence[ShardParameter]) -> None:
         self._parameters = parameters
-        self._shape = (parameters[0].piece.shard.options.num_classes, *parameters[0].shape[1:])
+        self._shape = (parameters[0].store.options.num_classes, *parameters[0].shape[1:])
 
     def _reduce(self) -> Any:
-        if self._parameters[0].piece.store.processes.size > 1:
+        if self._parameters[0].store.processes.size > 1:
             raise ValueError("this process holds only some of the head's rows: use head.save")
-        if math.prod(self._shape) >= ARRAY_LIMIT:
+        if not fits_one_array(self._shape):
             raise ValueError(
                 f"MXNet cannot hold the head's {self._shape} weight in one array: use head.save"
             )
@@ -220,7 +219,7 @@ class WholeParameter:
         for parameter in self._parameters:
             if parameter._data is None:
                 parameter.allocate()
-            parameter.set_data(whole[as_slice(parameter.piece.shard.classes)])
+            parameter.set_data(whole[as_slice(parameter.holder.shard.classes)])
 
 
 _stock_zero_grad = mx.gluon.ParameterDict.zero_grad

@@ -78,6 +78,15 @@ class HostExchange:
         self.ops, self._local, self._from_host = local.ops, local, from_host
         self._processes, self._size = processes, sizes[processes.rank]
         self._owners = [as_slice(rows) for rows in consecutive(sizes)]
+        self.processes = processes.size
+
+    def own_rows(self, whole: Array) -> Array:
+        return whole[self._owners[self._processes.rank] if self._size else slice(1)]
+
+    def gather(self, parts: Sequence[Array]) -> Array:
+        """One all-gather."""
+        mine = self.ops.host(self._local.collect(parts))
+        return self._from_host(np.concatenate(self._processes.allgather(mine)))
 
     def share(self, rows: Array) -> list[Array]:
         """One all-gather."""

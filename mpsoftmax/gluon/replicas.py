@@ -36,7 +36,7 @@ class Replicas:
         copies = ((p.name, array) for p in self._trainable() for array in p.list_data())
         return [f"{name} on {array.context}" for name, array in copies if not array._fresh_grad]
 
-    def stand_in_for(self, idle: Collection[mx.Context]) -> None:
+    def fill_in_for(self, idle: Collection[mx.Context]) -> None:
         """A device that had no rows adds nothing to the gradients, and takes the others' step."""
         if not idle and self._processes.size == 1:
             return

@@ -103,22 +103,23 @@ class OptimizerStates:
         for index, parameter in enumerate(self.replicated):
             if parameter.grad_req != "null":
                 yield f"replica{index}", parameter, index
-        stores = list(dict.fromkeys(piece.store for piece in self.shards.pieces))
+        stores = list(dict.fromkeys(parameter.store for parameter in self.shards.indices))
         for parameter, index in self.shards.indices.items():
             if parameter.grad_req != "null":
                 yield (
-                    f"head{stores.index(parameter.piece.store)}.{parameter.role}",
+                    f"head{stores.index(parameter.store)}.{parameter.role}",
                     parameter,
                     index,
                 )
 
     def _sharded(self) -> dict[str, ShardedArray]:
-        parts = defaultdict(list)
+        parts, classes = defaultdict(list), {}
         for name, parameter, _ in self._owners():
             if isinstance(parameter, ShardParameter):
                 for number, leaf in enumerate(leaves(self.shards.state(parameter))):
-                    parts[f"{name}.{number}"].append((parameter.piece.shard, leaf))
-        return {name: ShardedArray(*zip(*pairs, strict=True)) for name, pairs in parts.items()}
+                    parts[f"{name}.{number}"].append((parameter.holder.shard, leaf))
+                    classes[f"{name}.{number}"] = parameter.store.options.num_classes
+        return {name: ShardedArray(classes[name], *zip(*pairs)) for name, pairs in parts.items()}
 
     def _replicas(self) -> dict[str, list[Any]]:
         """Each device's copy of each state array."""

@@ -1,7 +1,8 @@
-"""All of a head's pieces, and the way from autograd's backward pass to their gradients."""
+"""All of a head's shards, and the way from autograd's backward pass to their gradients."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,26 +10,32 @@ from typing import Any
 
 import numpy as np
 
-from mpsoftmax.core.accumulation import Pass
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.partition import as_slice, consecutive, shard_ranges, split_evenly
+from mpsoftmax.core.passes import Pass
 from mpsoftmax.core.shard import Shard, in_turn
 from mpsoftmax.core.team import together
-from mpsoftmax.gluon import parameter
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.nonfinite import Watch
-from mpsoftmax.gluon.piece import Piece
+from mpsoftmax.gluon.holder import ShardHolder
+from mpsoftmax.gluon.nonfinite import StepMonitor
 from mpsoftmax.gluon.processes import HostExchange, Processes
+
+# MXNet's wheels index with an int32, and their GPU kernels count up to 2^24 past an array's end.
+ARRAY_LIMIT = 2**31 - 2**24
+
+
+def fits_one_array(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) < ARRAY_LIMIT
 
 
 @dataclass
 class _Recorded:
     """A call under `autograd.record`. Each probe's gradient is its rows' upstream factor."""
 
-    # Makes a piece's pass from its number and the whole batch's upstream factors.
+    # Makes a shard's pass from its number and the whole batch's upstream factors.
     make_pass: Callable[[int, Array], Pass]
     probes: list[Any]
     row_shape: tuple[int, ...]
@@ -37,28 +44,29 @@ class _Recorded:
     reached: bool = False
 
 
-def _piece_type(engine: str) -> type[Piece]:
+def _holder_type(engine: str) -> type[ShardHolder]:
     if engine != "triton":
-        return Piece
-    from mpsoftmax.gluon.triton_piece import TritonPiece
+        return ShardHolder
+    from mpsoftmax.gluon.triton_holder import TritonHolder
 
-    return TritonPiece
+    return TritonHolder
 
 
 class ShardStore:
-    """Gluon tells no one when a backward pass ends, so whatever needs a gradient calls `settle`."""
+    """Gluon tells no one when a backward pass ends, so readers call `collect_passes`."""
 
     def __init__(
         self, options: Options, contexts: Sequence[mx.Context], prefix: str, processes: Processes
     ) -> None:
         self.options, self.contexts, self.processes = options, contexts, processes
         # A trainer that skips non-finite steps sets this.
-        self.watch: Watch | None = None
+        self.monitor: StepMonitor | None = None
         # For each context, whether any call under `record` has given it rows since the last step.
         self._had_rows: dict[mx.Context, bool] = {}
         self._sampling = None if options.seed is None else SamplingState(options.seed)
         self._recorded: list[_Recorded] = []
-        rows = (parameter.ARRAY_LIMIT - 1) // options.width
+        # A device whose classes would pass the limit holds several shards.
+        rows = (ARRAY_LIMIT - 1) // options.width
         numbers = consecutive(processes.allgather(len(contexts)))
         layout = [
             (number, classes)
@@ -66,22 +74,23 @@ class ShardStore:
             for classes in split_evenly(shard, -(-len(shard) // rows))
         ]
         mine = dict(zip(numbers[processes.rank], contexts, strict=True))
-        self.pieces = together(processes, lambda: self._make_pieces(layout, mine, prefix))
-        self._local_exchange = LocalExchange([piece.shard.ops for piece in self.pieces])
+        self.holders = together(processes, lambda: self._make_holders(layout, mine, prefix))
+        self._local_exchange = LocalExchange([holder.shard.ops for holder in self.holders])
 
-    def _make_pieces(
+    def _make_holders(
         self, everyone: list[tuple[int, range]], contexts: dict[int, mx.Context], prefix: str
-    ) -> list[Piece]:
-        """`everyone` has all processes' pieces by shard number; `contexts`, this one's shards."""
-        kind, digits = _piece_type(self.options.engine), len(str(len(everyone) - 1))
-        mine = [(place, *piece) for place, piece in enumerate(everyone) if piece[0] in contexts]
+    ) -> list[ShardHolder]:
+        """`everyone` has all processes' shards by device number; `contexts`, this one's devices."""
+        kind, digits = _holder_type(self.options.engine), len(str(len(everyone) - 1))
+        mine = [(place, *holder) for place, holder in enumerate(everyone) if holder[0] in contexts]
         devices = [kind.device_for(number, contexts[number]) for _, number, _ in mine]
         pools = [kind.memory_pool(device, self.options) for device in devices]
-        sharers, pieces = Counter(pools), []
+        sharers, holders = Counter(pools), []
         for (place, number, classes), device, pool in zip(mine, devices, pools, strict=True):
             shard = kind.make_shard(device, classes, self.options, 1 / sharers[pool])
-            pieces.append(kind(self, contexts[number], shard, f"{prefix}shard{place:0{digits}}"))
-        return pieces
+            name = f"{prefix}shard{place:0{digits}}"
+            holders.append(kind(name, contexts[number], shard, self.options))
+        return holders
 
     def sampling(self) -> SamplingState:
         if self._sampling is None:
@@ -90,7 +99,7 @@ class ShardStore:
         return self._sampling
 
     def shards(self) -> list[Shard]:
-        return [piece.bound_shard() for piece in self.pieces]
+        return [holder.bound_shard() for holder in self.holders]
 
     def exchange(self, sizes: Sequence[int], team: Processes) -> Exchange:
         """For a batch of which the processes hold these numbers of rows."""
@@ -121,7 +130,7 @@ class ShardStore:
 
     def to_engine(self, parts: Sequence[Any], row_shape: tuple[int, ...]) -> Array:
         """The devices' rows as one array on the first shard's device; without any, a zero row."""
-        return self.pieces[0].join(parts or [mx.nd.zeros((1, *row_shape), self.contexts[0])])
+        return self.holders[0].join(parts or [mx.nd.zeros((1, *row_shape), self.contexts[0])])
 
     def scatter(self, array: Array, parts: Sequence[tuple[int, mx.Context]]) -> list[Any]:
         """The reverse of `to_engine`, for parts of these sizes and contexts."""
@@ -132,24 +141,24 @@ class ShardStore:
 
     def write(self, *results: tuple[Array, Sequence[Any]]) -> None:
         """Overwrite each list of NDArrays with consecutive rows of the engine's array."""
-        self.pieces[0].write([
+        self.holders[0].write([
             (array[as_slice(rows)], out)
             for array, outputs in results
             for rows, out in zip(consecutive(map(len, outputs)), outputs, strict=True)
         ])  # fmt: skip
 
     def grad_req(self) -> str:
-        asked = {p.grad_req for piece in self.pieces for p in piece.trainable()}
+        asked = {p.grad_req for holder in self.holders for p in holder.trainable()}
         if len(asked) > 1:
             raise ValueError("the head's parameters cannot mix grad_req='write' and 'add'")
         return asked.pop() if asked else "null"
 
     def begin_call(self) -> None:
         """Finish with the calls whose backward pass has run, so that their memory is free."""
-        self.settle()
+        self.collect_passes()
         self._recorded = [recorded for recorded in self._recorded if not recorded.reached]
-        for piece in self.pieces:
-            piece.begin_call()
+        for holder in self.holders:
+            holder.begin_call()
 
     def record(
         self, outputs: list[Any], row_shape: tuple[int, ...], exchange: Exchange,
@@ -165,8 +174,8 @@ class ShardStore:
         # The backward pass reaches the first operand first.
         return [probe + output for probe, output in zip(probes, outputs, strict=True)]
 
-    def settle(self, *, discard: bool = False) -> None:
-        """Hand the backward passes that have run since the last time to the pieces."""
+    def collect_passes(self, *, discard: bool = False) -> None:
+        """Hand the backward passes that have run since the last time to the shards."""
         flags = [any(probe._fresh_grad for probe in r.probes) for r in self._recorded]
         if not any(flags) and all(recorded.reached for recorded in self._recorded):
             return
@@ -194,11 +203,11 @@ class ShardStore:
             for r in counted
         ]
         walks = []
-        for number, piece in enumerate(self.pieces):
+        for number, holder in enumerate(self.holders):
             passes = zip(counted, upstreams, strict=True)
-            if piece.trainable():
+            if holder.trainable():
                 walks.append(
-                    piece.receive([r.make_pass(number, u[number]) for r, u in passes], add)
+                    holder.receive([r.make_pass(number, u[number]) for r, u in passes], add)
                 )
         in_turn(walks)
 

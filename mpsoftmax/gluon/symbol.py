@@ -8,16 +8,17 @@ and `floor` to float32, so labels go only through operators that it leaves alone
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from mpsoftmax.core.call import FLOOR
 from mpsoftmax.core.initial import DEFAULT_STD
-from mpsoftmax.core.margins import AdaFace
+from mpsoftmax.core.loss import row_losses
+from mpsoftmax.core.margins import MarginInputs
 from mpsoftmax.core.partition import split_evenly
+from mpsoftmax.core.passes import FLOOR
+from mpsoftmax.core.scores import Report
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.ndarray_ops import ElementwiseOps
-from mpsoftmax.gluon.piece import Piece
+from mpsoftmax.gluon.store import ShardStore
 
 sym = mx.sym
 # MXNet sums the gradients of 8 or more consumers in place, and across groups that sum is wrong.
@@ -25,54 +26,47 @@ _FAN_OUT = 4
 
 
 class SymbolForm:
-    def __init__(self, pieces: Sequence[Piece], prefix: str) -> None:
-        self._pieces, self._prefix = pieces, prefix
-        self._options = pieces[0].shard.options
-        self._ops = ElementwiseOps(sym)
+    def __init__(self, store: ShardStore, prefix: str) -> None:
+        self._holders, self._options, self._prefix = store.holders, store.options, prefix
+        self._ops = ElementwiseOps()
 
-    def _group(self, pieces: range) -> str:
-        return f"{self._prefix}shards{pieces.start}to{pieces.stop - 1}"
+    def _group(self, shards: range) -> str:
+        return f"{self._prefix}shards{shards.start}to{shards.stop - 1}"
 
-    def _children(self, pieces: range) -> list[range]:
-        return split_evenly(pieces, min(_FAN_OUT, len(pieces))) if len(pieces) > 1 else []
+    def _children(self, shards: range) -> list[range]:
+        return split_evenly(shards, min(_FAN_OUT, len(shards))) if len(shards) > 1 else []
 
     def group2ctxs(self) -> dict[str, Any]:
-        nodes = [range(len(self._pieces))]
+        nodes = [range(len(self._holders))]
         for node in nodes:
             nodes += self._children(node)
-        return {self._group(node): self._pieces[node.start].ctx for node in nodes}
+        return {self._group(node): self._holders[node.start].ctx for node in nodes}
 
-    def _spread(self, x: Any, pieces: range) -> list[Any]:
-        """`x` in each piece's group, by a tree. Nodes without groups of their own would merge."""
-        with mx.AttrScope(ctx_group=self._group(pieces)):
+    def _spread(self, x: Any, shards: range) -> list[Any]:
+        """`x` in each shard's group, by a tree. Nodes without groups of their own would merge."""
+        with mx.AttrScope(ctx_group=self._group(shards)):
             x = _border(x)
-        return [leaf for child in self._children(pieces) for leaf in self._spread(x, child)] or [x]
+        return [leaf for child in self._children(shards) for leaf in self._spread(x, child)] or [x]
 
     def loss(self, data: Any, label: Any) -> Any:
         self._check(data, label)
-        options, everyone = self._options, range(len(self._pieces))
+        options, everyone = self._options, range(len(self._holders))
         with mx.AttrScope(ctx_group=self._group(everyone)):
             x = sym.cast(data, "float32")
             x = (self._unit_rows(x) if options.unit_embeddings else x) * options.scale
-            classes, counted, poison = self._labels(sym.reshape(sym.stop_gradient(label), (-1,)))
+            classes, counted, nan_if_bad = self._labels(
+                sym.reshape(sym.stop_gradient(label), (-1,))
+            )
         reports = [
             self._report(number, copy, classes)
             for number, copy in enumerate(self._spread(x, everyone))
         ]
         with mx.AttrScope(ctx_group=self._group(everyone)):
             # `stack` is this group's border.
-            negs, raws, sums = (sym.stack(*parts, axis=1) for parts in zip(*reports, strict=True))
-            raw = target = sym.sum(raws, axis=1)
-            if options.margin is not None:
-                cosine = sym.stop_gradient(raw) / options.scale
-                value, slope = options.margin._apply(self._ops, cosine, None)
-                target = _with_slope(value * options.scale, slope, raw)
-            gap = _log_sum_exp(negs) - target
-            losses = _with_slope(self._ops.softplus(gap), sym.sigmoid(gap), gap)
-            if options.label_smoothing:
-                mean = (sym.sum(sums, axis=1) - raw + target) / options.num_classes
-                losses = losses + (target - mean) * options.label_smoothing
-            return losses * counted + poison
+            others, targets, sums = (sym.stack(*parts, axis=1) for parts in zip(*reports))
+            totals = (sym.sum(targets, axis=1), sym.sum(sums, axis=1), options.num_classes)
+            scores = Report(_log_sum_exp(others), counted, *totals)
+            return row_losses(self._ops, options, scores, MarginInputs()) + nan_if_bad
 
     def _check(self, data: Any, label: Any) -> None:
         for name, value in (("data", data), ("label", label)):
@@ -81,7 +75,7 @@ class SymbolForm:
         options = self._options
         lacking = {
             f"sample_rate={options.sample_rate}": options.sample_rate < 1,
-            "AdaFace": isinstance(options.margin, AdaFace),
+            type(options.margin).__name__: options.margin_state is not None,
             "engine='triton'": options.engine == "triton",
         }
         for name, asked in lacking.items():
@@ -100,27 +94,18 @@ class SymbolForm:
         good = good * (sym.cast(sym.maximum(sym.zeros_like(label), odd), "float64") == odd)
         classes = sym.where(counted, wide, -sym.ones_like(wide))
         counted, good = sym.cast(counted, "float32"), sym.cast(good, "float32")
-        poison = sym.zeros_like(good) / good
-        return sym.stop_gradient(classes), sym.stop_gradient(counted), sym.stop_gradient(poison)
+        nan_if_bad = sym.zeros_like(good) / good
+        return sym.stop_gradient(classes), sym.stop_gradient(counted), sym.stop_gradient(nan_if_bad)
 
     def _unit_rows(self, a: Any) -> Any:
         return sym.broadcast_mul(a, self._ops.inverse_root(sym.sum(a * a, axis=1, keepdims=True)))
 
     def _report(self, number: int, x: Any, classes: Any) -> tuple[Any, Any, Any]:
         """Per row: the non-targets' log-sum-exp, the target's logit or 0, and the logits' sum."""
-        piece, inits = (
-            self._pieces[number],
-            {"weight": mx.init.Normal(DEFAULT_STD), "bias": mx.init.Zero()},
-        )
-        rows = piece.shard.classes
+        holder = self._holders[number]
+        rows = holder.shard.classes
         with mx.AttrScope(ctx_group=self._group(range(number, number + 1))):
-            arrays = {
-                role: sym.var(
-                    p.name, shape=p.shape, dtype="float32", init=inits[role], lr_mult=p.lr_mult,
-                    wd_mult=p.wd_mult,
-                )
-                for role, p in piece.parameters.items()
-            }  # fmt: skip
+            arrays = {role: _variable(parameter) for role, parameter in holder.parameters.items()}
             if self._options.unit_weights:
                 arrays["weight"] = self._unit_rows(arrays["weight"])
             logits = sym.FullyConnected(
@@ -128,9 +113,9 @@ class SymbolForm:
             )
             places = sym.broadcast_sub(classes, sym.full((1,), rows.start, "float64"))
             target = sym.stop_gradient(sym.one_hot(sym.cast(places, "int64"), len(rows)))
-            neg = _log_sum_exp(sym.where(target, target * FLOOR, logits))
+            others = _log_sum_exp(sym.where(target, target * FLOOR, logits))
             # A `sum` is a border already.
-            return _border(neg), sym.sum(logits * target, axis=1), sym.sum(logits, axis=1)
+            return _border(others), sym.sum(logits * target, axis=1), sym.sum(logits, axis=1)
 
 
 def _border(a: Any) -> Any:
@@ -143,6 +128,7 @@ def _log_sum_exp(a: Any) -> Any:
     return sym.log(sym.sum(sym.exp(sym.broadcast_sub(a, sym.expand_dims(top, 1))), axis=1)) + top
 
 
-def _with_slope(value: Any, slope: Any, of: Any) -> Any:
-    """`value`, whose derivative for `of` is `slope`."""
-    return sym.stop_gradient(value) + sym.stop_gradient(slope) * (of - sym.stop_gradient(of))
+def _variable(parameter: Any) -> Any:
+    init = mx.init.Normal(DEFAULT_STD) if parameter.role == "weight" else mx.init.Zero()
+    rates = {"lr_mult": parameter.lr_mult, "wd_mult": parameter.wd_mult}
+    return sym.var(parameter.name, shape=parameter.shape, dtype="float32", init=init, **rates)

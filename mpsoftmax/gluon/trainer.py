@@ -11,10 +11,10 @@ from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.team import together
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.holder import ShardHolder, squared_norm
 from mpsoftmax.gluon.layerwise import one_momentum_correction
-from mpsoftmax.gluon.nonfinite import Square, Stage, Watch, first_nonfinite
+from mpsoftmax.gluon.nonfinite import Square, Stage, StepMonitor, first_nonfinite
 from mpsoftmax.gluon.parameter import ShardParameter, StatisticsParameter
-from mpsoftmax.gluon.piece import Piece, squared_norm
 from mpsoftmax.gluon.processes import Processes
 from mpsoftmax.gluon.replicas import Replicas
 from mpsoftmax.gluon.states import OptimizerStates
@@ -50,7 +50,7 @@ class ShardedTrainer(mx.gluon.Trainer):
             p for p in everything
             if isinstance(p, ShardParameter) and not isinstance(p, StatisticsParameter)
         ]  # fmt: skip
-        self._stores = list(dict.fromkeys(p.piece.store for p in sharded))
+        self._stores = list(dict.fromkeys(p.store for p in sharded))
         from_head = comm is None and self._stores
         self._processes = self._stores[0].processes if from_head else Processes.of(comm)
 
@@ -68,9 +68,9 @@ class ShardedTrainer(mx.gluon.Trainer):
         )
         self._replicas = Replicas(replicated, team)
         self._new_schedule = copy(self._optimizer.lr_scheduler)
-        self._watch = Watch(replicated) if skip_nonfinite else None
+        self._monitor = StepMonitor(replicated) if skip_nonfinite else None
         for store in self._stores:
-            store.watch = self._watch
+            store.monitor = self._monitor
         self._reduced = False
         self._squares: dict[Stage, list[Square]] = {}
 
@@ -112,22 +112,22 @@ class ShardedTrainer(mx.gluon.Trainer):
         scaler = self._amp_loss_scaler
         if scale == 1 and scaler is not None and scaler.loss_scale != self._amp_original_scale:
             with mx.autograd.pause():
-                for piece in self._trainable_pieces():
-                    piece.scale_gradient(mx.nd.full((1,), self._gradient_scale))
+                for holder in self._trainable_holders():
+                    holder.scale_gradient(mx.nd.full((1,), self._gradient_scale))
         self._gradient_scale = scale
 
     def _allreduce_grads(self) -> None:
         for store in self._stores:
-            store.settle()
-        self._replicas.stand_in_for({ctx for store in self._stores for ctx in store.idle()})
+            store.collect_passes()
+        self._replicas.fill_in_for({ctx for store in self._stores for ctx in store.idle()})
         super()._allreduce_grads()
         self._replicas.sum_over_processes()
         self._reduced, self._squares = True, {}
 
-    def _trainable_pieces(self) -> list[Piece]:
+    def _trainable_holders(self) -> list[ShardHolder]:
         for store in self._stores:
-            store.settle()
-        return [piece for piece in self._shards.pieces if self._shards.parameters(piece)]
+            store.collect_passes()
+        return [holder for holder in self._shards.holders if self._shards.parameters(holder)]
 
     def clip_grad_norm(self, max_norm: float, *, shards: bool = True) -> Any:
         """Scale the gradients so that their joint L2 norm is at most `max_norm`.
@@ -149,17 +149,17 @@ class ShardedTrainer(mx.gluon.Trainer):
             norm *= self._scale / self._amp_original_scale
         factor = mx.nd.minimum(max_norm / (norm + 1e-8), 1)
         self._replicas.scale_gradients(factor)
-        for piece in self._trainable_pieces() if shards else ():
-            piece.scale_gradient(factor)
+        for holder in self._trainable_holders() if shards else ():
+            holder.scale_gradient(factor)
         return norm
 
     def _measure(self, stage: Stage) -> list[Square]:
         """The fresh gradients' norms. They are kept, as clipping spreads a NaN to all of them."""
         if stage == Stage.HEAD_GRADIENT:
             values = [
-                (f"the head's gradient on {piece.ctx}", self._shards.squared_norm(piece))
-                for piece in self._trainable_pieces()
-                if not piece.is_stale()
+                (f"the head's gradient on {holder.ctx}", self._shards.squared_norm(holder))
+                for holder in self._trainable_holders()
+                if not holder.is_stale()
             ]
         else:
             values = [
@@ -170,30 +170,30 @@ class ShardedTrainer(mx.gluon.Trainer):
         return self._squares[stage]
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
-        pieces, team = self._trainable_pieces(), self._processes.during("the trainer's update")
+        holders, team = self._trainable_holders(), self._processes.during("the trainer's update")
         if team.size > 1:
             team.require_same({
                 "1 / batch_size (the rows of all processes together)": self._optimizer.rescale_grad,
                 "the learning rate": self._optimizer.learning_rate,
             })  # fmt: skip
         if not ignore_stale_grad:
-            self._refuse_stale(pieces, team)
+            self._refuse_stale(holders, team)
         self.skipped = self._find_nonfinite(team)
         if self.skipped is None:
             with one_momentum_correction(self._optimizer):
                 self._replicas.update(self._updaters)
-                self._shards.update([piece for piece in pieces if not piece.is_stale()])
+                self._shards.update([holder for holder in holders if not holder.is_stale()])
         self._replicas.end_step()
-        for piece in pieces:
-            piece.end_step()
+        for holder in holders:
+            holder.end_step()
         for store in self._stores:
             store.end_step()
-        if self._watch is not None:
-            self._watch.end_step(undo=self.skipped is not None)
+        if self._monitor is not None:
+            self._monitor.end_step(undo=self.skipped is not None)
         self._reduced, self._squares = False, {}
 
-    def _refuse_stale(self, pieces: list[Piece], team: Processes) -> None:
-        stale = [piece.parameters["weight"].name for piece in pieces if piece.is_stale()]
+    def _refuse_stale(self, holders: list[ShardHolder], team: Processes) -> None:
+        stale = [holder.parameters["weight"].name for holder in holders if holder.is_stale()]
         for rank, names in enumerate(team.allgather((stale + self._replicas.stale())[:1])):
             if names:
                 raise UserWarning(
@@ -203,9 +203,9 @@ class ShardedTrainer(mx.gluon.Trainer):
                 )
 
     def _find_nonfinite(self, team: Processes) -> str | None:
-        if self._watch is None and self._amp_loss_scaler is None:
+        if self._monitor is None and self._amp_loss_scaler is None:
             return None
-        squares = [] if self._watch is None else self._watch.squares()
+        squares = [] if self._monitor is None else self._monitor.squares()
         for stage in (Stage.HEAD_GRADIENT, Stage.TRUNK_GRADIENT):
             squares += self._squares.get(stage) or self._measure(stage)
         found = first_nonfinite(squares, team)

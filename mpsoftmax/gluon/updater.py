@@ -1,4 +1,4 @@
-"""Updates each piece of a head where it lives, with the trainer's optimizer."""
+"""Updates each shard of a head where it lives, with the trainer's optimizer."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 from mpsoftmax.gluon import layerwise
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.holder import ShardHolder
 from mpsoftmax.gluon.parameter import EngineParameter, ShardParameter
-from mpsoftmax.gluon.piece import Piece
 
 _LAYERWISE = {mx.optimizer.LAMB: layerwise.lamb, mx.optimizer.LARS: layerwise.lars}
 _INEXACT = {
@@ -48,7 +48,7 @@ def _check_optimizer(optimizer: Any, parameters: Sequence[ShardParameter]) -> No
             raise ValueError(
                 f"{name} is a subclass of LAMB or LARS, and would see one shard's norms"
             )
-        if (rate := parameter.piece.store.options.sample_rate) < 1:
+        if (rate := parameter.store.options.sample_rate) < 1:
             raise ValueError(
                 f"{name} needs the whole matrix's gradient, which sample_rate={rate} does not "
                 "give: use 'sgd', 'adam', 'adagrad' or 'ftrl'"
@@ -73,55 +73,55 @@ class ShardUpdater:
         _check_optimizer(optimizer, parameters)
         self._optimizer = optimizer
         self.indices = {p: index for index, p in enumerate(parameters, first_index)}
-        self.pieces = list(dict.fromkeys(p.piece for p in parameters))
+        self.holders = list(dict.fromkeys(p.holder for p in parameters))
         self._states: dict[ShardParameter, Any] = {}
         optimizer.param_dict.update({index: p for p, index in self.indices.items()})
         if optimizer.idx2name:
             # LARS tells biases by these names. The user's numbering knows nothing of the shards.
             optimizer.idx2name = {index: p.name for index, p in optimizer.param_dict.items()}
 
-    def parameters(self, piece: Piece) -> list[ShardParameter]:
-        """Those of `piece` that this trainer updates."""
-        return [p for p in piece.trainable() if p in self.indices]
+    def parameters(self, holder: ShardHolder) -> list[ShardParameter]:
+        """Those of `holder` that this trainer updates."""
+        return [p for p in holder.trainable() if p in self.indices]
 
-    def squared_norm(self, piece: Piece) -> Any:
-        return piece.squared_norm([p.role for p in self.parameters(piece)])
+    def squared_norm(self, holder: ShardHolder) -> Any:
+        return holder.squared_norm([p.role for p in self.parameters(holder)])
 
     def state(self, parameter: ShardParameter) -> Any:
         if parameter not in self._states:
             if not isinstance(parameter, EngineParameter):
                 state = self._optimizer.create_state(self.indices[parameter], parameter.array)
             elif self._optimizer.momentum:
-                state = parameter.piece.shard.ops.full(parameter.shape, 0)
+                state = parameter.holder.shard.ops.full(parameter.shape, 0)
             else:
                 state = None
             self._states[parameter] = state
         return self._states[parameter]
 
-    def update(self, pieces: Sequence[Piece]) -> None:
+    def update(self, holders: Sequence[ShardHolder]) -> None:
         rule = _LAYERWISE.get(type(self._optimizer))
         if rule is None:
-            for piece in pieces:
-                self._update_piece(piece)
+            for holder in holders:
+                self._update_holder(holder)
             return
         arrays = defaultdict(list)
-        for piece in pieces:
-            gradients = piece.gradient()[1]
-            for p in self.parameters(piece):
+        for holder in holders:
+            gradients = holder.gradient()[1]
+            for p in self.parameters(holder):
                 slot = layerwise.Slot(self.indices[p], p.array, gradients[p.role], self.state(p))
-                arrays[piece.store, p.role].append(slot)
+                arrays[p.store, p.role].append(slot)
         for (store, _), slots in arrays.items():
             rule(self._optimizer, slots, store.processes.during("the head's update"))
 
-    def _update_piece(self, piece: Any) -> None:
-        optimizer, parameters = self._optimizer, self.parameters(piece)
-        optimizer._set_current_context(piece.ctx.device_id)
+    def _update_holder(self, holder: Any) -> None:
+        optimizer, parameters = self._optimizer, self.parameters(holder)
+        optimizer._set_current_context(holder.ctx.device_id)
         if isinstance(parameters[0], EngineParameter):
-            piece.step_sgd(
+            holder.step_sgd(
                 optimizer, {p.role: (self.indices[p], self.state(p)) for p in parameters}
             )
             return
-        (rows, gradients), ops = piece.gradient(), piece.shard.ops
+        (rows, gradients), ops = holder.gradient(), holder.shard.ops
         for parameter in parameters:
             whole = (parameter.array, self.state(parameter))
             weight, state = (

@@ -14,8 +14,8 @@ from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.team import together
 from mpsoftmax.torch.collectives import OneRank, Ranks
+from mpsoftmax.torch.deferred import DeferredGradient
 from mpsoftmax.torch.label_check import LabelCheck
-from mpsoftmax.torch.late import LateGradient
 
 
 class LocalBatch(NamedTuple):
@@ -74,7 +74,7 @@ def check_labels(labels: Tensor, embeddings: Tensor, options: Options) -> None:
 
 
 class SharedClasses(NamedTuple):
-    """The whole batch's labels or tokens, and what they may be if the device must tell."""
+    """The labels of all ranks, shape (B,), and their range if the GPU is still to check them."""
 
     values: Tensor
     unchecked: checks.Classes | None
@@ -92,24 +92,24 @@ class SharedClasses(NamedTuple):
 @contextmanager
 def shared_classes(
     exchange: Exchange, mine: Tensor, whole: GlobalBatch, classes: checks.Classes,
-    late: LateGradient | None, *, check_first: bool = False,
+    deferred: DeferredGradient | None, *, check_first: bool = False,
 ) -> Iterator[SharedClasses]:  # fmt: skip
-    """A GPU's values are checked after `late`'s step, or else once the body has queued its work.
+    """A GPU's values are checked after a deferred step, or else once the body has queued its work.
 
     So the GPU never runs dry. No shard owns a bad value, but a body that changes state must ask
     for `check_first`.
     """
     wide = mine.detach().double() if whole.float_labels else mine.long()
     (values,) = exchange.share(wide.flatten())
-    if not reading_waits(values) or (late is None and check_first):
+    if not reading_waits(values) or (deferred is None and check_first):
         classes.check(values.cpu().numpy())
         yield SharedClasses(values, None)
-    elif late is None:
+    elif deferred is None:
         check = LabelCheck(values, classes)
         yield SharedClasses(values, None)
         check.finish()
     else:
-        late.check_later(LabelCheck(values, classes))
+        deferred.check_later(LabelCheck(values, classes))
         yield SharedClasses(values, classes)
 
 

@@ -36,21 +36,20 @@ def clip_grad_norm_(
     if replicas or not heads:
         norms.append(torch.nn.utils.get_total_norm(replicas))
     total = torch.linalg.vector_norm(torch.stack([n.to(norms[0].device).float() for n in norms]))
-    lates = [late for head in heads if (late := head._late_gradient()) is not None]
+    deferreds = [deferred for head in heads if (deferred := head._deferred_gradient()) is not None]
     torch.nn.utils.clip_grads_with_norm_(
-        [*parameters, *(late.stand_in for late in lates)], max_norm, total
+        [*parameters, *(deferred.proxy for deferred in deferreds)], max_norm, total
     )
     return total
 
 
 def _head_norm(head: ShardedSoftmaxHead) -> Tensor:
-    shard, late = head._bound_shard(), head._late_gradient()
+    shard, deferred = head._bound_shard(), head._deferred_gradient()
     norms = [torch.linalg.vector_norm(p.grad) for p in head.parameters() if p.grad is not None]
-    if late is not None and (backwards := late.backwards()):
-        bias = head.bias is not None and head.bias.requires_grad
-        with torch.autocast(shard.device.type, enabled=False):
-            norm = shard.norm(backwards, weight=head.weight.requires_grad, bias=bias)
-        norms.append(norm * late.factor)
+    if deferred is not None and (queue := deferred.queue()):
+        roles = [role for role, p in head.named_parameters() if p.requires_grad]
+        with torch.autocast(head.weight.device.type, enabled=False):
+            norms.append(queue.norm(shard, roles) * deferred.factor)
     mine = torch.linalg.vector_norm(torch.stack(norms)) if norms else shard.ops.full((), 0)
     everyone = head._ranks.exchange(shard.ops, [1] * head._ranks.size).share(mine[None])[0]
     return torch.linalg.vector_norm(everyone)

@@ -75,6 +75,14 @@ class _RankExchange:
 
     def __init__(self, group: dist.ProcessGroup, ops: Ops, sizes: list[int]) -> None:
         self.ops, self._group, self._sizes = ops, group, sizes
+        self.processes = len(sizes)
+
+    def own_rows(self, whole: Tensor) -> Tensor:
+        return whole.split(self._sizes)[self._group.rank()]
+
+    def gather(self, parts: Sequence[Tensor]) -> Tensor:
+        """One all-gather."""
+        return _RankExchange(self._group, self.ops, [1] * self.processes).share(parts[0][None])[0]
 
     def share(self, rows: Tensor) -> list[Tensor]:
         """One all-gather, padded to the largest local batch."""

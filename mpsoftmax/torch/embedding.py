@@ -10,11 +10,12 @@ from torch.autograd.function import once_differentiable
 
 from mpsoftmax.core import checks
 from mpsoftmax.core.exchange import Exchange
-from mpsoftmax.core.lookup import Lookup, look_up
+from mpsoftmax.core.lookup import look_up
 from mpsoftmax.core.options import dtype_name
+from mpsoftmax.core.passes import LookupPass
 from mpsoftmax.torch import batch
+from mpsoftmax.torch.deferred import Validity
 from mpsoftmax.torch.head import ShardedSoftmaxHead
-from mpsoftmax.torch.late import Soundness
 
 
 class ShardedEmbedding(torch.nn.Module):
@@ -34,7 +35,7 @@ class ShardedEmbedding(torch.nn.Module):
 
     @torch.compiler.disable
     def forward(self, tokens: Tensor) -> Tensor:
-        head, late = self._head, self._head._late_gradient()
+        head, deferred = self._head, self._head._deferred_gradient()
         learning = torch.is_grad_enabled() and head.weight.requires_grad
 
         def describe() -> batch.LocalBatch:
@@ -43,22 +44,22 @@ class ShardedEmbedding(torch.nn.Module):
             return batch.LocalBatch(tokens.numel(), False, tokens.is_floating_point(), learning)
 
         whole, shape = batch.agree(head._ranks, describe), (*tokens.shape, head.in_features)
-        shard, late = head._bound_shard(), late if learning else None
+        shard, deferred = head._bound_shard(), deferred if learning else None
         if not any(whole.sizes):
             return shard.ops.empty(shape)
         exchange = head._ranks.exchange(shard.ops, whole.sizes)
         classes = checks.Classes(head.num_classes, noun="token")
-        with batch.shared_classes(exchange, tokens, whole, classes, late) as shared:
+        with batch.shared_classes(exchange, tokens, whole, classes, deferred) as shared:
             all_tokens, good = shared.as_int64()
             vectors, (rows,) = look_up([shard], exchange, [all_tokens])
         if not learning:
             return vectors.reshape(shape)
-        if late is None:
+        if deferred is None:
             source = _Rows.apply(head.weight, shard.ops, rows)
         else:
             source = vectors.new_empty(()).expand(len(rows), head.in_features).requires_grad_()
-            soundness = Soundness(vectors.new_zeros(()), good)
-            source.register_hook(lambda up: late.add(Lookup(rows, up), soundness))
+            validity = Validity(vectors.new_zeros(()), good)
+            source.register_hook(lambda up: deferred.add(LookupPass(rows, up), validity))
         return _Gathered.apply(source, vectors, exchange, head._ranks.size).reshape(shape)
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _NormBase
 
-from mpsoftmax.kernels.tensor_ops import TensorOps
+from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.torch.head import ShardedSoftmaxHead
-from mpsoftmax.torch.model import Model, Modules
+from mpsoftmax.torch.modules import Modules, ModuleSet
 
 
 class StepGuard:
@@ -41,7 +41,7 @@ class StepGuard:
         self, modules: Modules, optimizers: torch.optim.Optimizer | Iterable[torch.optim.Optimizer],
         *, scaler: torch.amp.GradScaler | None = None, clip: Callable[[], Any] | None = None,
     ) -> None:  # fmt: skip
-        self._model, self._clip = Model(modules), clip
+        self._model, self._clip = ModuleSet(modules), clip
         given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
         self._optimizers = given
         for optimizer in given:
@@ -138,8 +138,8 @@ class StepGuard:
             self._stepped |= moving
         else:
             for head in self._model.heads:
-                if (late := head._late_gradient()) is not None:
-                    late.end_step()
+                if (deferred := head._deferred_gradient()) is not None:
+                    deferred.end_step()
 
 
 def _skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
@@ -148,9 +148,9 @@ def _skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
 
 def _update_scale(scaler: torch.amp.GradScaler, bad: Tensor) -> None:
     """A scaler sees only its own rank's gradients, so it is shown one that speaks for all."""
-    witness = torch.zeros_like(bad, dtype=torch.float32)
-    witness.grad = torch.where(bad, math.nan, witness)
-    scaler.unscale_(torch.optim.SGD([witness]))
+    flag = torch.zeros_like(bad, dtype=torch.float32)
+    flag.grad = torch.where(bad, math.nan, flag)
+    scaler.unscale_(torch.optim.SGD([flag]))
     scaler.update()
 
 

@@ -14,17 +14,18 @@ from torch import Tensor
 from mpsoftmax.core import checks
 from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.initial import random_rows
-from mpsoftmax.core.loss import Request
-from mpsoftmax.core.margins import AdaFace, Margin
+from mpsoftmax.core.margins import Margin
 from mpsoftmax.core.matrix import ClassMatrix, SamplingState
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice, shard_ranges
 from mpsoftmax.core.predict import checked_k, predict
-from mpsoftmax.kernels.shard import TensorShard, engine_name, make_shard
+from mpsoftmax.core.scores import CallSettings
+from mpsoftmax.core.shard import Shard
+from mpsoftmax.engines.choice import engine_name, make_shard
 from mpsoftmax.torch import batch
+from mpsoftmax.torch.call import Call
 from mpsoftmax.torch.collectives import ranks_of
-from mpsoftmax.torch.function import Plan
-from mpsoftmax.torch.late import LateGradient
+from mpsoftmax.torch.deferred import DeferredGradient
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -76,8 +77,8 @@ class ShardedSoftmaxHead(torch.nn.Module):
         self._classes = shard_ranges(self.num_classes, self._ranks.size)[self._ranks.rank]
         drawn = int(torch.randint(2**62, (), device="cpu")) if seed is None else options.seed
         self._sampling = SamplingState(self._ranks.allgather(drawn)[0])
-        self._shard: TensorShard | None = None
-        self._late: Callable[[], LateGradient | None] | None = None
+        self._shard: Shard | None = None
+        self._deferred: Callable[[], DeferredGradient | None] | None = None
         self._checked_range: tuple[int, int] | None = None
 
         def empty(*shape: int) -> Tensor:
@@ -88,7 +89,9 @@ class ShardedSoftmaxHead(torch.nn.Module):
             "bias", torch.nn.Parameter(empty(len(self._classes))) if bias else None
         )
         self.register_buffer("class_range", empty(2).long())
-        self.register_buffer("norm_statistics", empty(2) if isinstance(margin, AdaFace) else None)
+        self.register_buffer("norm_statistics", None)
+        if state := options.margin_state:
+            self.register_buffer(state.name, empty(len(state.initial)))
         if not self.weight.is_meta:
             self.reset_parameters()
 
@@ -99,8 +102,8 @@ class ShardedSoftmaxHead(torch.nn.Module):
         self.class_range.copy_(torch.tensor([self._classes.start, self._classes.stop]))
         if self.bias is not None:
             self.bias.zero_()
-        if self.norm_statistics is not None:
-            self.norm_statistics.copy_(torch.tensor(AdaFace._INITIAL_STATISTICS))
+        if state := self._options.margin_state:
+            self.get_buffer(state.name).copy_(torch.tensor(state.initial))
 
     @property
     def engine(self) -> str:
@@ -113,13 +116,17 @@ class ShardedSoftmaxHead(torch.nn.Module):
 
         `"mean"` and `"sum"` cover all ranks' rows, and `"none"` gives this rank's.
         """
-        options, reduction, late = self._options, reduction or self.reduction, self._late_gradient()
+        options, reduction, deferred = (
+            self._options,
+            reduction or self.reduction,
+            self._deferred_gradient(),
+        )
         recording = torch.is_grad_enabled()
         learning = recording and any(
             p is not None and p.requires_grad for p in (self.weight, self.bias)
         )
-        if late is not None:
-            late.check_finished_steps()
+        if deferred is not None:
+            deferred.check_finished_steps()
 
         def describe() -> batch.LocalBatch:
             self._check_range()
@@ -139,18 +146,21 @@ class ShardedSoftmaxHead(torch.nn.Module):
             nothing = x.float().sum(1).reshape(embeddings.shape[:-1])
             return nothing if reduction == "none" else getattr(nothing, reduction)()
 
-        shard, late = self._bound_shard(), late if learning else None
+        shard, deferred = self._bound_shard(), deferred if learning else None
         exchange = self._ranks.exchange(shard.ops, whole.sizes)
-        request = Request(
-            batch.product_dtype(embeddings, options), self.training, whole.wants_gradient,
-            learning, self._sampling.next_key(self.training), self.norm_statistics,
-        )  # fmt: skip
-        tracks = self.training and self.norm_statistics is not None
+        dtype, key = (
+            batch.product_dtype(embeddings, options),
+            self._sampling.next_key(self.training),
+        )
+        request = CallSettings(
+            options, dtype, self.training, whole.wants_gradient, learning, key, self._margin_state()
+        )
+        tracks = self.training and options.margin_state is not None
         with batch.shared_classes(
-            exchange, labels, whole, options.labels, late, check_first=tracks
+            exchange, labels, whole, options.labels, deferred, check_first=tracks
         ) as all_labels:
-            plan = Plan(shard, self._ranks, exchange, all_labels, request, reduction, late)
-            loss = plan.apply(x, self.weight, self.bias)
+            call = Call(shard, self._ranks, exchange, all_labels, request, reduction, deferred)
+            loss = call.apply(x, self.weight, self.bias)
         return loss.reshape(embeddings.shape[:-1]) if reduction == "none" else loss
 
     @torch.compiler.disable
@@ -169,7 +179,8 @@ class ShardedSoftmaxHead(torch.nn.Module):
             return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape)
         dtype = batch.product_dtype(embeddings, options)
         with torch.autocast(x.device.type, enabled=False):
-            classes, scores = predict([shard], self._ranks.exchange(shard.ops, sizes), x, k, dtype)
+            exchange = self._ranks.exchange(shard.ops, sizes)
+            classes, scores = predict([shard], exchange, options, x, k, dtype)
         return classes.reshape(shape), scores.reshape(shape)
 
     def get_weight(self) -> np.ndarray:
@@ -195,39 +206,45 @@ class ShardedSoftmaxHead(torch.nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        if (late := self._late_gradient()) is not None:
-            late.clear()
+        if (deferred := self._deferred_gradient()) is not None:
+            deferred.clear()
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, {self.in_features}, margin={self._options.margin}"
 
-    def _hand_gradient_to(self, late: LateGradient) -> None:
-        """For as long as `late` lives, backward passes go to it and no gradient is stored."""
-        self._late = weakref.ref(late)
+    def _hand_gradient_to(self, deferred: DeferredGradient) -> None:
+        """For as long as `deferred` lives, backward passes go to it and no gradient is stored."""
+        self._deferred = weakref.ref(deferred)
 
-    def _late_gradient(self) -> LateGradient | None:
-        return None if self._late is None else self._late()
+    def _deferred_gradient(self) -> DeferredGradient | None:
+        return None if self._deferred is None else self._deferred()
 
-    def _bound_shard(self) -> TensorShard:
+    def _bound_shard(self) -> Shard:
         """The engine, pointed at the parameters as they are now."""
-        weight, late = self.weight, self._late_gradient()
+        weight, deferred = self.weight, self._deferred_gradient()
         if weight.dtype != torch.float32 or not weight.is_contiguous():
             raise TypeError(f"the head's weight must stay contiguous float32, not {weight.dtype}")
-        if self._shard is None or self._shard.device != weight.device:
+        if self._shard is None or self._shard.weight.device != weight.device:
             self._shard = make_shard(self.engine, weight.device, self._classes, self._options)
-        if late is not None:
-            self._shard.copies_to_come = late.state_copies
+        if deferred is not None:
+            self._shard.budget.copies_to_come = deferred.state_copies
         return self._bind(self._shard)
 
-    def _bind(self, shard: TensorShard) -> TensorShard:
+    def _bind(self, shard: Shard) -> Shard:
         shard.weight = self.weight.detach()
         shard.bias = None if self.bias is None else self.bias.detach()
         return shard
 
     def _matrix(self) -> ClassMatrix:
         # A native shard, since weights may be read and written where the engine cannot run.
-        shard = self._bind(TensorShard(self.weight.device, self._classes, self._options))
-        return ClassMatrix([shard], self._ranks, self._sampling, self.norm_statistics)
+        shard = self._bind(make_shard("native", self.weight.device, self._classes, self._options))
+        return ClassMatrix(
+            self._options, [shard], self._ranks, self._sampling, self._margin_state()
+        )
+
+    def _margin_state(self) -> Tensor | None:
+        state = self._options.margin_state
+        return self.get_buffer(state.name) if state else None
 
     def _check_range(self) -> None:
         """DDP would overwrite every shard with rank 0's, and this buffer with it."""
@@ -263,7 +280,7 @@ class ShardedSoftmaxHead(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no optimizer, and builds its own engine."""
-        return {**super().__getstate__(), "_shard": None, "_late": None}
+        return {**super().__getstate__(), "_shard": None, "_deferred": None}
 
 
 def _on_host(value: Any) -> Any:

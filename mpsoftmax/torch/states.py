@@ -13,7 +13,7 @@ from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
 from mpsoftmax.core.team import together
-from mpsoftmax.torch.model import Model, Modules
+from mpsoftmax.torch.modules import Modules, ModuleSet
 
 _KIND = "optimizer"
 # The rest of a parameter group says how this machine runs the optimizer, and is not stored.
@@ -25,7 +25,7 @@ def save_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
 
     Every rank calls it, and writes its own rows of the heads' state. Rank 0 writes the rest.
     """
-    states = _States(Model(modules), optimizer)
+    states = _States(ModuleSet(modules), optimizer)
     tables, values = together(states.ranks, states.describe)
     checkpoint.save(directory, _KIND, tables, values, states.ranks)
 
@@ -35,7 +35,7 @@ def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
 
     Nothing changes on any rank unless every needed file is whole.
     """
-    states = _States(Model(modules), optimizer)
+    states = _States(ModuleSet(modules), optimizer)
     states.read(*together(states.ranks, lambda: states.open(directory)))
 
 
@@ -48,21 +48,22 @@ def to_host(tensor: Tensor) -> np.ndarray:
 class _States:
     """A table is named by its parameter's place in the optimizer and its key: `0.exp_avg`."""
 
-    def __init__(self, model: Model, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, model: ModuleSet, optimizer: torch.optim.Optimizer) -> None:
         self.ranks, self._optimizer = model.ranks, optimizer
         self._kind = type(optimizer).__name__
         self._parameters = model.trained_by(optimizer)
-        self._shards = {id(p): h._matrix().shards for h in model.heads for p in h.parameters()}
+        self._heads = {id(p): head for head in model.heads for p in head.parameters()}
 
     def _sharded(self, parameter: Tensor, value: Tensor) -> ShardedArray | None:
-        if id(parameter) not in self._shards or value.ndim == 0:
+        if id(parameter) not in self._heads or value.ndim == 0:
             return None
         if value.shape != parameter.shape:
             raise ValueError(
                 f"{self._kind} keeps a {tuple(value.shape)} state for a {tuple(parameter.shape)} "
                 "shard, which has no meaning on other ranks: use its state_dict() on each rank"
             )
-        return ShardedArray(self._shards[id(parameter)], [value])
+        head = self._heads[id(parameter)]
+        return ShardedArray(head.num_classes, head._matrix().shards, [value])
 
     def _whole_shapes(self) -> list[list[int]]:
         return [list((self._sharded(p, p) or p).shape) for _, p in self._parameters]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.sampling import draw_sample
-from mpsoftmax.kernels.tensor_ops import TensorOps
+from mpsoftmax.engines.tensor_ops import TensorOps
 
 OPS = TensorOps(torch.device("cpu"))
 
@@ -18,7 +18,7 @@ OPS = TensorOps(torch.device("cpu"))
 def test_keeps_every_positive_and_fills_the_quota(data, size, rate, key):
     targets = torch.tensor(data.draw(st.lists(st.integers(-1, size - 1), min_size=1, max_size=30)))
     sample = draw_sample(OPS, targets, range(5, 5 + size), rate, key)
-    live = sample.rows if sample.live is None else sample.rows[sample.live > 0]
+    live = sample.rows if sample.in_use is None else sample.rows[sample.in_use > 0]
     owned = targets >= 0
     assert len(live) == len(live.unique()) == max(1, int(rate * size), len(targets[owned].unique()))
     assert set(sample.rows.tolist()) == set(live.tolist()) <= set(range(size))

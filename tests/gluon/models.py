@@ -96,7 +96,7 @@ class Model:
         values = self.trunk_values()
         values += [p.data().asnumpy() for p in self.head.collect_params().values()]
         for p in shards.indices:
-            values += [p.piece.shard.ops.host(array) for array in leaves(shards.state(p))]
+            values += [p.holder.shard.ops.host(array) for array in leaves(shards.state(p))]
         for updater in trainer._updaters:
             values += [array.asnumpy() for array in leaves(list(updater.states.values()))]
         counts = trainer.optimizer._all_index_update_counts

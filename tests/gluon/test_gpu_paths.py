@@ -34,7 +34,7 @@ def test_these_tests_take_none_of_the_hosts_shortcuts(operators):
     head = make_head(make_problem(4, 10, 4), cpus(2), **ARCFACE)
     head.predict(split(np.ones((4, 4), "float32"), cpus(2)))
     assert "L2Normalization" not in {name for name, _ in operators}
-    assert {type(piece.shard).__name__ for piece in head._store.pieces} == {"Shard"}
+    assert all(holder.shard.ops.pools_memory for holder in head._store.holders)
 
 
 def test_the_guard_fails_what_a_gpu_would():

@@ -139,7 +139,7 @@ def test_keeps_no_more_than_the_budget(budget, monkeypatch):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_shard_past_the_array_limit_is_several_arrays(engine, monkeypatch, tmp_path):
-    monkeypatch.setattr("mpsoftmax.gluon.parameter.ARRAY_LIMIT", 16 * 8)
+    monkeypatch.setattr("mpsoftmax.gluon.store.ARRAY_LIMIT", 16 * 8)
     problem = make_problem(9, 33, 16)
     assert_close(run(problem, 2, engine=engine, **ARCFACE), dense(problem, **ARCFACE))
     head = make_head(problem, cpus(2), engine=engine)

@@ -83,7 +83,7 @@ def test_equals_the_dense_model_under_gluons_trainer(case):
 
 @pytest.mark.parametrize("name", ["lamb", "lars"])
 def test_norms_cover_the_pieces_of_a_shard_and_wait_for_nothing(name, monkeypatch):
-    monkeypatch.setattr("mpsoftmax.gluon.parameter.ARRAY_LIMIT", 8 * WIDTH)
+    monkeypatch.setattr("mpsoftmax.gluon.store.ARRAY_LIMIT", 8 * WIDTH)
     model = sharded_model(2, name, OPTIMIZERS[name]).train(STEPS[:-1])
     assert len(model.head.collect_params(".*weight").keys()) == 6
     model.backward(*batch(STEPS[-1]))

@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from mpsoftmax.core.call import FLOOR, LIFT, Exponentials
-from mpsoftmax.kernels.tile_sums import join_tiles
+from mpsoftmax.core.passes import FLOOR, ForwardPass
+from mpsoftmax.engines.blocks import Exponentials
+from mpsoftmax.engines.triton.tile_sums import join_tiles
 
 
 class Tiling(NamedTuple):
@@ -35,6 +36,7 @@ _GROUP = tl.constexpr(16)
 # Bfloat16 and float32 have range to spare, so their shifts are rounded to multiples of this.
 # Then tiles nearly always agree on a row's shift, and nothing has to be rescaled.
 _SHIFT_STEP = 64
+_FLOOR = tl.constexpr(FLOOR)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MINUS_INFINITY_BITS = tl.constexpr(-(1 << 23))
 
@@ -44,22 +46,43 @@ def has_hopper_features(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+class Card(NamedTuple):
+    hopper: bool
+    processors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> Card:
+        if device.type != "cuda":
+            return cls(has_hopper_features(device), 2)
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        return cls(has_hopper_features(device), processors)
+
+
+class _Constants(NamedTuple):
+    """What a kernel is compiled for. Both operands' rows have `width` elements and one stride."""
+
+    tiling: Tiling
+    width: int
+    stride: int
+    peak: float
+    shift_step: int
+
+
 def choose_tiling(dtype: str, hopper: bool) -> Tiling:
     return _FLOAT32 if dtype == "float32" else _HOPPER if hopper else _PORTABLE
 
 
 @triton.jit
 def _load_tile(
-    source: tl.tensor, first: tl.tensor, column: tl.tensor, count: tl.tensor,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    if DESCRIPTORS:
+    source: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    first, column, count = place
+    if K.tiling.descriptors:
         tile = source.load([first, column])
     else:
-        rows, columns = first + tl.arange(0, ROWS), column + tl.arange(0, DEPTH)
-        inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
-        tile = tl.load(source + rows[:, None] * STRIDE + columns[None, :], inside, 0.0)
+        rows, columns = first + tl.arange(0, ROWS), column + tl.arange(0, K.tiling.depth)
+        inside = (rows[:, None] < count) & (columns[None, :] < K.width)
+        tile = tl.load(source + rows[:, None] * K.stride + columns[None, :], inside, 0.0)
     return tile
 
 
@@ -78,13 +101,21 @@ def _hide(logits: tl.tensor, target: tl.tensor, first: tl.tensor, count: tl.tens
 
 @triton.jit(do_not_specialize=["batch", "count", "first_class"])
 def _exponentials(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, totals: tl.tensor, shifts: tl.tensor,
-    offsets: tl.tensor, targets: tl.tensor, batch: tl.tensor, count: tl.tensor,
-    first_class: tl.tensor, out_stride: tl.tensor, floor: tl.tensor, lift: tl.tensor,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, CLASSES: tl.constexpr,
-    DEPTH: tl.constexpr, DESCRIPTORS: tl.constexpr, SHIFT_STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    arrays: tl.tuple,
+    batch: tl.tensor,
+    count: tl.tensor,
+    first_class: tl.tensor,
+    out_stride: tl.tensor,
+    K: tl.constexpr,
+) -> None:
     """Each tile's exponentials and row sums. With `shifts`, relative to the tile's own maxima."""
+    totals, shifts, offsets, targets = arrays
+    ROWS: tl.constexpr = K.tiling.rows
+    CLASSES: tl.constexpr = K.tiling.classes
+    DESCRIPTORS: tl.constexpr = K.tiling.descriptors
     row_tiles, class_tiles = tl.cdiv(batch, ROWS), tl.cdiv(count, CLASSES)
     tiles = row_tiles * class_tiles
     # Neighbouring programs share a tile of the weight, so that it is read from memory once.
@@ -94,9 +125,9 @@ def _exponentials(
         row, class_tile = (group * _GROUP + place % height) * ROWS, place // height
         first = class_tile * CLASSES
         logits = tl.zeros((ROWS, CLASSES), tl.float32)
-        for column in range(0, WIDTH, DEPTH):
-            a = _load_tile(x, row, column, batch, ROWS, DEPTH, WIDTH, STRIDE, DESCRIPTORS)
-            b = _load_tile(weight, first, column, count, CLASSES, DEPTH, WIDTH, STRIDE, DESCRIPTORS)
+        for column in range(0, K.width, K.tiling.depth):
+            a = _load_tile(x, (row, column, batch), ROWS, K)
+            b = _load_tile(weight, (first, column, count), CLASSES, K)
             # Three TF32 products are as exact as float32. Other types ignore the option.
             logits = tl.dot(a, b.T, logits, input_precision="tf32x3")
 
@@ -108,9 +139,9 @@ def _exponentials(
         logits = _hide(logits, target, first, count)
         slots = class_tile * batch + rows
         if shifts is not None:
-            shift = tl.maximum(tl.max(logits, 1), floor) - lift
-            if SHIFT_STEP > 0:
-                shift = tl.floor(shift / SHIFT_STEP + 0.5) * SHIFT_STEP
+            shift = tl.maximum(tl.max(logits, 1), _FLOOR) - K.peak
+            if K.shift_step > 0:
+                shift = tl.floor(shift / K.shift_step + 0.5) * K.shift_step
             tl.store(shifts + slots, shift, rows < batch)
             logits -= shift[:, None]
         if DESCRIPTORS:
@@ -131,28 +162,32 @@ def _exponentials(
 
 
 def exponentials(
-    x: Tensor, weight: Tensor, out: Tensor, offsets: Tensor | None, targets: Tensor,
-    first_class: int, *, shifted: bool, least: Tensor | None, tiling: Tiling, processors: int,
-) -> Exponentials:  # fmt: skip
-    """Fill `out` (classes, B).
-
-    `x` and `weight` have one row stride, and all three have under 2^31 elements.
-    """
-    (count, batch), (rows, classes, depth) = out.shape, tiling[:3]
-    class_tiles = triton.cdiv(count, classes)
+    forward: ForwardPass,
+    block: range,
+    classes: tuple[Tensor, Tensor | None],
+    out: Tensor,
+    card: Card,
+) -> Exponentials:
+    """Fill `out` (rows, B), given the block's rows and offsets. No array has 2^31 elements."""
+    x, (weight, offsets), (count, batch) = forward.batch.operand, classes, out.shape
+    tiling = choose_tiling(forward.dtype, card.hopper)
+    class_tiles = triton.cdiv(count, tiling.classes)
     totals = out.new_empty((class_tiles, batch), dtype=torch.float32)
-    shifts = torch.empty_like(totals) if shifted else None
-    half = x.dtype == torch.float16
-    programs = class_tiles * triton.cdiv(batch, rows)
+    shifts = torch.empty_like(totals) if forward.shifted else None
+    programs = class_tiles * triton.cdiv(batch, tiling.rows)
     operands: list[Tensor | TensorDescriptor] = [x, weight, out]
     if tiling.descriptors:
-        programs = min(programs, processors)
-        tiles = ((x, [rows, depth]), (weight, [classes, depth]), (out, [classes // 2, rows]))
-        operands = [TensorDescriptor.from_tensor(*tile) for tile in tiles]
+        programs = min(programs, card.processors)
+        operands = [
+            TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]),
+            TensorDescriptor.from_tensor(weight, [tiling.classes, tiling.depth]),
+            TensorDescriptor.from_tensor(out, [tiling.classes // 2, tiling.rows]),
+        ]
+    step = 0 if forward.dtype == "float16" else _SHIFT_STEP
+    constants = _Constants(tiling, x.shape[1], x.stride(0), forward.peak, step)
+    arrays = (totals, shifts, offsets, forward.targets)
+    sizes = (batch, count, block.start, out.stride(0))
     _exponentials[(programs,)](
-        *operands, totals, shifts, offsets, targets, batch, count, first_class, out.stride(0),
-        FLOOR, LIFT["float16"] * half, x.shape[1], x.stride(0), rows, classes, depth,
-        tiling.descriptors, 0 if half else _SHIFT_STEP,
-        num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
-    return join_tiles(out, totals, shifts, least, classes)
+        *operands, arrays, *sizes, constants, num_warps=tiling.warps, num_stages=tiling.stages
+    )
+    return join_tiles(out, totals, shifts, forward.shifts.get(block), tiling.classes)

@@ -13,7 +13,7 @@ from mpsoftmax.torch.head import ShardedSoftmaxHead
 Modules = torch.nn.Module | Iterable[torch.nn.Module]
 
 
-class Model:
+class ModuleSet:
     """Names start with the class of the module that was given: `Trunk.conv1`."""
 
     def __init__(self, modules: Modules) -> None:
@@ -32,13 +32,13 @@ class Model:
         self.ranks = self.heads[0]._ranks if self.heads else ranks_of(None)
 
     def parameters(self) -> dict[int, tuple[str, Tensor]]:
-        """By `id`. A gradient that is not stored has its stand-in here, under the head's name."""
+        """By `id`. A gradient that is not stored has its proxy here, under the head's name."""
         found: dict[int, tuple[str, Tensor]] = {}
         for owner, module in self.modules.items():
             for name, parameter in module.named_parameters(owner, recurse=False):
                 found.setdefault(id(parameter), (name, parameter))
-            if isinstance(module, ShardedSoftmaxHead) and (late := module._late_gradient()):
-                found[id(late.stand_in)] = (owner, late.stand_in)
+            if isinstance(module, ShardedSoftmaxHead) and (deferred := module._deferred_gradient()):
+                found[id(deferred.proxy)] = (owner, deferred.proxy)
         return found
 
     def trained_by(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, Tensor]]:

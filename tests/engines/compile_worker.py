@@ -1,6 +1,6 @@
 """Compiles the forward kernel for a card that is not here, and prints its shared memory in bytes.
 
-python -m tests.kernels.compile_worker CAPABILITY
+python -m tests.engines.compile_worker CAPABILITY
 """
 
 import sys
@@ -10,29 +10,25 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from mpsoftmax.kernels import exponentials
+from mpsoftmax.engines.triton import exponentials
 
 
 def shared_bytes(capability, dtype, element):
     torch.cuda.get_device_capability = lambda _: divmod(capability, 10)
     hopper = exponentials.has_hopper_features(torch.device("cuda"))
-    rows, classes, depth, warps, stages, descriptors = exponentials.choose_tiling(dtype, hopper)
+    tiling = exponentials.choose_tiling(dtype, hopper)
+    rows, classes, depth, warps, stages, descriptors = tiling
     tiles = {"x": [rows, depth], "weight": [classes, depth], "out": [classes // 2, rows]}
-    constants = {
-        "WIDTH": 512, "STRIDE": 512, "ROWS": rows, "CLASSES": classes, "DEPTH": depth,
-        "DESCRIPTORS": descriptors, "SHIFT_STEP": 64,
-    }  # fmt: skip
     types = {
         **{
             name: f"tensordesc<{element}{tile}>" if descriptors else f"*{element}"
             for name, tile in tiles.items()
         },
-        **dict.fromkeys(("totals", "shifts", "offsets"), "*fp32"),
-        "targets": "*i64",
+        "arrays": ("*fp32", "*fp32", "*fp32", "*i64"),
         **dict.fromkeys(("batch", "count", "first_class", "out_stride"), "i32"),
-        **dict.fromkeys(("floor", "lift"), "fp32"),
-        **dict.fromkeys(constants, "constexpr"),
+        "K": "constexpr",
     }
+    constants = {"K": exponentials._Constants(tiling, 512, 512, 0.0, 64)}
     # Only aligned loads are pipelined, which is what takes shared memory.
     aligned = {(i,): [["tt.divisibility", 16]] for i, t in enumerate(types.values()) if "*" in t}
     source = ASTSource(exponentials._exponentials, types, constants, aligned)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from mpsoftmax.kernels import engine, exponentials
-from mpsoftmax.kernels.tile_sums import join_tiles
+from mpsoftmax.engines.triton import engine, exponentials
+from mpsoftmax.engines.triton.tile_sums import join_tiles
 from mpsoftmax.torch import ArcFace, ShardSGD
 from tests.reference import SETTINGS, assert_close, dense, error, make_problem
 from tests.torch.harness import DEVICE, ENGINES, backward, make_head, run
@@ -99,8 +99,9 @@ WRITES = {
 def test_the_half_precision_copy_is_reused_but_never_stale(write, monkeypatch):
     problem, copies = make_problem(9, 40, 16), []
     monkeypatch.setattr("mpsoftmax.torch.replay.LAUNCH_BOUND", 0)
-    make_rows = engine.rows.operand_rows
-    monkeypatch.setattr(engine.rows, "operand_rows", lambda *a: copies.append(1) or make_rows(*a))
+    monkeypatch.setattr(
+        engine.class_rows.operand, "pre_run_hooks", [lambda *a, **k: copies.append(1)]
+    )
     options = {"engine": "triton", "compute_dtype": "float16", **ARCFACE}
     head = make_head(problem, **options)
     optimizer = ShardSGD(head, lr=0.01)

@@ -1,33 +1,31 @@
-"""One array's worth of a shard: its parameters, its engine, and its gradient."""
+"""One shard in Gluon: its parameters, and its gradient from the backward pass to the step."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from mpsoftmax.core.accumulation import Pass, sampled_gradient, sampled_rows, store_gradient
-from mpsoftmax.core.gradient import Gradient
+from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options
+from mpsoftmax.core.passes import Gradient, Pass
+from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.shard import Shard, in_turn
+from mpsoftmax.engines.native import NativeEngine
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.host_shard import HostShard
-from mpsoftmax.gluon.ndarray_ops import NDArrayOps, is_gpu
-from mpsoftmax.gluon.parameter import ShardParameter
-
-if TYPE_CHECKING:
-    from mpsoftmax.gluon.store import ShardStore
+from mpsoftmax.gluon.ndarray_ops import NDArrayOps
 
 
-class Piece:
-    """Without sampling, the native engine stores its gradient as any Gluon parameter does.
+class ShardHolder:
+    """A shard in NDArrays. Without sampling, it stores its gradient as any Gluon parameter does.
 
-    Otherwise the backward passes wait here until the trainer's step uses them up.
+    Otherwise the backward passes wait in `queue` until the trainer's step.
     """
 
-    parameter_type = ShardParameter
+    # Whether the parameters' arrays are NDArrays, which users and optimizers can work on.
+    holds_ndarrays = True
 
     @staticmethod
     def device_for(shard: int, ctx: mx.Context) -> Any:
@@ -35,34 +33,30 @@ class Piece:
 
     @staticmethod
     def memory_pool(device: Any, options: Options) -> Hashable:
-        """Pieces in one pool share a budget. By default, CPU contexts share the host's memory."""
+        """Shards in one pool share a budget. By default, CPU contexts share the host's memory."""
         return None if options.memory_budget is None and device.device_type != "gpu" else device
 
     @staticmethod
     def make_shard(device: Any, classes: range, options: Options, share: float) -> Shard:
-        kind = Shard if is_gpu(device) else HostShard
-        return kind(NDArrayOps(device), classes, options, share)
+        ops = NDArrayOps(device)
+        budget = MemoryBudget(ops, options, len(classes), share)
+        return Shard(ops, classes, NativeEngine(ops, budget), budget)
 
-    def __init__(self, store: ShardStore, ctx: mx.Context, shard: Shard, name: str) -> None:
-        self.store, self.ctx, self.shard = store, ctx, shard
-        self.stores_gradient = shard.options.sample_rate == 1
-        self.backwards: list[Pass] = []
+    def __init__(self, name: str, ctx: mx.Context, shard: Shard, options: Options) -> None:
+        self.name, self.ctx, self.shard = name, ctx, shard
+        self.stores_gradient = self.holds_ndarrays and options.sample_rate == 1
+        shard.budget.copies_to_come = 2 if self.holds_ndarrays else 1
+        # The head adds a `ShardParameter` for "weight", and one for any "bias".
+        self.parameters: dict[str, Any] = {}
+        self.queue = PassQueue()
         # Whether a backward pass has run since the last step.
         self.fresh = False
         # For a stored gradient under sampling: the rows that it covers, or None for all.
         self._stored_rows: list[np.ndarray] | None = []
         self._set_fresh_flag = False
-        rows = len(shard.classes)
-        shapes = {"weight": (rows, shard.options.width), "bias": (rows,)}
-        self.parameters = {
-            role: self.parameter_type(f"{name}_{role}", role, shape, self)
-            for role, shape in shapes.items()
-            if role == "weight" or shard.options.bias
-        }
-        shard.copies_to_come = 2
 
     def join(self, parts: Sequence[Any]) -> Array:
-        """NDArrays' rows as one of the engine's arrays, on this piece's device."""
+        """NDArrays' rows as one of the engine's arrays, on this shard's device."""
         return mx.nd.concat(*(part.as_in_context(self.ctx) for part in parts), dim=0)
 
     def write(self, pairs: Sequence[tuple[Array, Any]]) -> None:
@@ -71,16 +65,17 @@ class Piece:
             array.copyto(out)
 
     def bound_shard(self) -> Shard:
+        """The shard, pointed at the parameters' present arrays."""
         for role, parameter in self.parameters.items():
             setattr(self.shard, role, parameter.array)
         return self.shard
 
-    def trainable(self) -> list[ShardParameter]:
+    def trainable(self) -> list[Any]:
         return [p for p in self.parameters.values() if p.grad_req != "null"]
 
     def forget(self) -> None:
         """Drop the backward passes that wait here, and a gradient stored only on request."""
-        self.backwards = []
+        self.queue.clear()
         if not self.stores_gradient:
             self._stored_rows = []
             for parameter in self.parameters.values():
@@ -96,11 +91,12 @@ class Piece:
         for parameter in self.trainable():
             parameter.array._fresh_grad = value
 
-    def receive(self, backwards: list[Pass], add: bool) -> Iterator[None]:
+    def receive(self, passes: list[Pass], add: bool) -> Iterator[None]:
         """Take new backward passes, which replace the gradient unless `add`."""
         if not add:
             self.forget()
-        self.backwards += backwards
+        for new in passes:
+            self.queue.add(new)
         self.fresh = True
         if self.stores_gradient:
             # Another loss may have used the parameter directly.
@@ -113,23 +109,21 @@ class Piece:
             self._flag_fresh(True)
 
     def _store(self, add: bool) -> Iterator[None]:
-        shard, backwards, self.backwards = self.bound_shard(), self.backwards, []
+        shard, queue, self.queue = self.bound_shard(), self.queue, PassQueue()
         # A frozen array's gradient is computed along with the other's, and dropped.
         arrays = {
             role: shard.ops.full(p.shape, 0) if p._grad is None else p._grad[0]
             for role, p in self.parameters.items()
         }
-        yield from store_gradient(
-            shard, backwards, Gradient(arrays["weight"], arrays.get("bias")), add=add
-        )
+        yield from queue.store(shard, Gradient(arrays["weight"], arrays.get("bias")), add=add)
 
     def expose_gradient(self) -> None:
         """Store a sampled gradient at the shard's full size, because the user wants to see it."""
         for parameter in self.trainable():
             if parameter._grad is None:
                 parameter._grad = [self.shard.ops.full(parameter.shape, 0)]
-        if self.backwards:
-            rows, known = sampled_rows(self.shard, self.backwards), self._stored_rows
+        if self.queue:
+            rows, known = self.queue.sampled_rows(self.shard), self._stored_rows
             self._stored_rows = None if rows is None or known is None else known + rows
             with mx.autograd.pause():
                 in_turn([self._store(add=True)])
@@ -138,9 +132,9 @@ class Piece:
         """The distinct rows to update, or None for all, and each trainable array's gradient."""
         ops, trainable = self.shard.ops, self.trainable()
         if not self.stores_gradient:
-            if trainable[0]._grad is None and sampled_rows(self.shard, self.backwards):
-                rows, first_places, gradient = sampled_gradient(self.bound_shard(), self.backwards)
-                places = np.unique(first_places)
+            if trainable[0]._grad is None and self.queue.sampled_rows(self.shard):
+                rows, gradient, first_places = self.queue.sampled_part(self.bound_shard())
+                places = np.flatnonzero(first_places == np.arange(len(first_places)))
                 parts = {p.role: getattr(gradient, p.role) for p in trainable}
                 return rows[places], {role: ops.take(part, places) for role, part in parts.items()}
             self.expose_gradient()
@@ -155,12 +149,11 @@ class Piece:
         return mx.nd.add_n(*(squared_norm(part) for part in gradients))
 
     def scale_gradient(self, factor: Any) -> None:
-        factor = factor.as_in_context(self.ctx)
-        for backward in self.backwards:
-            backward.upstream = backward.upstream * factor
+        if self.queue:
+            self.queue.scale(self.join([factor]))
         for parameter in self.trainable():
             if parameter._grad is not None:
-                parameter._grad[0] *= factor
+                parameter._grad[0] *= factor.as_in_context(self.ctx)
 
     def is_stale(self) -> bool:
         direct = self.stores_gradient and any(p.array._fresh_grad for p in self.trainable())

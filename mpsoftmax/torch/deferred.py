@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mpsoftmax.core.accumulation import Pass, split_passes
-from mpsoftmax.core.call import Backward
+from mpsoftmax.core.passes import BackwardPass, Pass
+from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.torch.label_check import LabelCheck
 from mpsoftmax.torch.replay import Replay
 
 
-class Soundness(NamedTuple):
+class Validity(NamedTuple):
     """Scalars on the device about one forward pass."""
 
-    poison: Tensor  # 0, or NaN if its gradient will not be finite
+    zero_or_nan: Tensor  # NaN if its gradient will not be finite
     labels_good: Tensor | None  # None if the host has checked them
 
 
@@ -26,18 +26,18 @@ def _one(device: torch.device) -> Tensor:
     return torch.ones((), dtype=torch.float32, device=device)
 
 
-class LateGradient:
-    """The backward passes since the last step.
+class DeferredGradient:
+    """The owner of a head's queue of backward passes.
 
-    `stand_in` is a scalar parameter among the optimizer's. Its `.grad` is the factor of the whole
+    `proxy` is a scalar parameter among the optimizer's. Its `.grad` is the factor of the whole
     gradient: 1, or NaN if that is not finite. So `GradScaler` checks and unscales it, clipping
     scales it, and `zero_grad` discards the passes, each as it would a stored gradient.
     """
 
     def __init__(self, device: torch.device, state_copies: int) -> None:
-        self.stand_in = torch.nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
+        self.proxy = torch.nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
         self.state_copies = state_copies
-        self._backwards: list[Pass] = []
+        self._queue = PassQueue()
         # False on the device once a pass has had a bad label.
         self.labels_good: Tensor | None = None
         self._unchecked: list[LabelCheck] = []
@@ -49,39 +49,40 @@ class LateGradient:
     @property
     def factor(self) -> Tensor:
         """Of the whole gradient, while there are passes."""
-        assert self.stand_in.grad is not None
-        return self.stand_in.grad
+        assert self.proxy.grad is not None
+        return self.proxy.grad
 
-    def backwards(self) -> list[Pass]:
-        if self.stand_in.grad is None:
+    def queue(self) -> PassQueue:
+        if self.proxy.grad is None:
             self.clear()
-        return self._backwards
+        return self._queue
 
-    def add(self, new: Pass, soundness: Soundness) -> None:
-        poison, good = soundness
-        if self.stand_in.device != poison.device:
-            self.stand_in.data = self.stand_in.data.to(poison.device)
-        for earlier in self.backwards():
-            earlier.upstream = earlier.upstream * self.factor
-        if self._backwards:
-            poison = poison + self.factor * 0
-        self._backwards.append(new)
+    def add(self, new: Pass, validity: Validity) -> None:
+        (zero_or_nan, good), queue = validity, self.queue()
+        if self.proxy.device != zero_or_nan.device:
+            self.proxy.data = self.proxy.data.to(zero_or_nan.device)
+        if queue:
+            queue.scale(self.factor)
+            zero_or_nan = zero_or_nan + self.factor * 0
+        queue.add(new)
         if good is not None:
             self.labels_good = good if self.labels_good is None else self.labels_good & good
         upstream = new.upstream.sum() if new.upstream.ndim else new.upstream
-        self.stand_in.grad = torch.addcmul(_one(poison.device), upstream, poison)
+        self.proxy.grad = torch.addcmul(_one(upstream.device), upstream, zero_or_nan)
 
-    def replayed_alone(self) -> Backward | None:
+    def replayed_alone(self) -> BackwardPass | None:
         """The only pass, if there is one and the graph made it."""
-        first, result = self._backwards[0], self.forward_replay.result
-        if len(self._backwards) > 1 or result is None or not isinstance(first, Backward):
+        first, result = self._queue.passes()[0], self.forward_replay.result
+        if len(self._queue) > 1 or result is None or not isinstance(first, BackwardPass):
             return None
-        return first if first.call.x is result.call.x else None
+        return first if first.forward.batch is result.forward.batch else None
 
     def clear(self) -> None:
-        for backward in split_passes(self._backwards)[0]:
-            backward.call.kept.clear()
-        self._backwards, self.labels_good, self.stand_in.grad = [], None, None
+        for waiting in self._queue.passes():
+            if isinstance(waiting, BackwardPass):
+                # Autograd's graph may outlive the step.
+                waiting.forward.kept.clear()
+        self._queue, self.labels_good, self.proxy.grad = PassQueue(), None, None
 
     def check_later(self, check: LabelCheck) -> None:
         self._unchecked.append(check)

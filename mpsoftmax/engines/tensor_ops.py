@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,20 +20,30 @@ _BLOCK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
 
 class TensorOps:
     xp: Any = torch
+    pools_memory = True
 
     where: Any = staticmethod(torch.where)
     cos = staticmethod(torch.cos)
-    sin = staticmethod(torch.sin)
     arccos = staticmethod(torch.arccos)
     log = staticmethod(torch.log)
-    sigmoid = staticmethod(torch.sigmoid)
     softplus = staticmethod(torch.nn.functional.softplus)
-    log_add_exp = staticmethod(torch.logaddexp)
+    norm = staticmethod(torch.linalg.vector_norm)
     maximum = staticmethod(torch.maximum)
     clip: Any = staticmethod(torch.clamp)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def differentiate(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        # This small graph is no part of the caller's, so activation checkpointing must not see it.
+        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with torch.enable_grad(), unhooked, torch.autograd.set_multithreading_enabled(False):
+            leaves = [a.detach().requires_grad_() for a in inputs]
+            value = function(*leaves)
+            slopes = torch.autograd.grad(value.sum(), leaves, materialize_grads=True)
+        return value.detach(), list(slopes)
 
     def free_bytes(self) -> int:
         if self.device.type != "cuda":

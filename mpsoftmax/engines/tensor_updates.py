@@ -1,4 +1,4 @@
-"""Optimizer rules for rows of a shard. The Triton engine restates them in `rows.py`."""
+"""Optimizer rules for rows of a torch tensor. `triton/updates.py` restates them as kernels."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ class SGD:
     clip: float = 0.0
 
     def apply(
-        self, w: Tensor, gradient: Tensor, state: Sequence[Tensor], lr: Tensor, go: Tensor
+        self, w: Tensor, gradient: Tensor, state: Sequence[Tensor], lr: Tensor, enabled: Tensor
     ) -> None:
         if self.clip:
             gradient.clamp_(-self.clip, self.clip)
         if self.decay:
-            gradient.addcmul_(w, go, value=self.decay)
+            gradient.addcmul_(w, enabled, value=self.decay)
         if self.lr_in_velocity:
             gradient.mul_(-lr)
         if state:
-            velocity = torch.addcmul(gradient, state[0], self.momentum**go, out=state[0])
+            velocity = torch.addcmul(gradient, state[0], self.momentum**enabled, out=state[0])
             gradient = gradient.add_(velocity, alpha=self.momentum) if self.nesterov else velocity
-        w.addcmul_(gradient, go if self.lr_in_velocity else -lr * go)
+        w.addcmul_(gradient, enabled if self.lr_in_velocity else -lr * enabled)
 
 
 @dataclass(frozen=True)
@@ -51,34 +51,34 @@ class AdamW:
         return (lr / (1 - self.beta1**count)).float(), (1 - self.beta2**count).sqrt().float()
 
     def apply(
-        self, w: Tensor, gradient: Tensor, state: Sequence[Tensor], lr: Tensor, go: Tensor
+        self, w: Tensor, gradient: Tensor, state: Sequence[Tensor], lr: Tensor, enabled: Tensor
     ) -> None:
         mean, square, count = state
         size, root = self.corrections(lr, count)
-        w.mul_(1 - go * lr * self.decay)
-        mean.lerp_(gradient, go * (1 - self.beta1))
-        square.lerp_(gradient.square_(), go * (1 - self.beta2))
+        w.mul_(1 - enabled * lr * self.decay)
+        mean.lerp_(gradient, enabled * (1 - self.beta1))
+        square.lerp_(gradient.square_(), enabled * (1 - self.beta2))
         denominator = torch.sqrt(square, out=gradient).div_(root).add_(self.eps)
-        w.addcmul_(torch.div(mean, denominator, out=denominator), -size * go)
+        w.addcmul_(torch.div(mean, denominator, out=denominator), -size * enabled)
 
 
 @dataclass
-class Update:
+class TensorUpdate:
     """One optimizer step of a weight or a bias. The device decides whether it happens."""
 
     rule: SGD | AdamW
     state: Sequence[Tensor]
-    # Scalars on the device: the learning rate, the gradient's factor, and whether to step at all.
+    # Scalars on the device: the learning rate, the gradient's factor, and 0 to skip the step.
     lr: Tensor
     scale: Tensor
-    go: Tensor
+    enabled: Tensor
 
     def apply(self, w: Tensor, gradient: Tensor, rows: slice | Tensor) -> None:
         """Step `w[rows]`, overwriting `gradient`. A row may repeat with the same gradient."""
-        gradient.mul_(self.scale).masked_fill_(self.go == 0, 0)
+        gradient.mul_(self.scale).masked_fill_(self.enabled == 0, 0)
         arrays = [w, *self.state]
         parts = [array[rows] if array.ndim else array for array in arrays]
-        self.rule.apply(parts[0], gradient, parts[1:], self.lr, self.go.float())
+        self.rule.apply(parts[0], gradient, parts[1:], self.lr, self.enabled.float())
         if isinstance(rows, Tensor):
             for array, part in zip(arrays, parts, strict=True):
                 if array.ndim:

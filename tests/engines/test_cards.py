@@ -13,7 +13,7 @@ SHARED_KIB = {86: 99, 90: 227, 100: 227}
 def test_the_forward_kernel_fits_in_shared_memory(capability):
     # In a process of its own, since this one may hold Triton's interpreter.
     printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.compile_worker", str(capability)],
+        [sys.executable, "-m", "tests.engines.compile_worker", str(capability)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )

@@ -6,16 +6,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpsoftmax.core.call import FLOOR, Exponentials
+from mpsoftmax.core.passes import FLOOR
+from mpsoftmax.engines.blocks import Exponentials
 
 _FLOOR = tl.constexpr(FLOOR)
 
 
 @triton.jit(do_not_specialize=["batch", "tiles"])
 def _sum_tiles(
-    totals: tl.tensor, shifts: tl.tensor, least: tl.tensor, total: tl.tensor, shift: tl.tensor,
-    batch: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, TILES: tl.constexpr,
-) -> None:  # fmt: skip
+    arrays: tl.tuple, batch: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, TILES: tl.constexpr
+) -> None:
+    totals, shifts, least, total, shift = arrays
     rows, steps = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TILES)[:, None]
     real, result = rows < batch, tl.zeros((ROWS,), tl.float32)
     top = result + _FLOOR if least is None else tl.load(least + rows, real, _FLOOR)
@@ -37,10 +38,12 @@ def _sum_tiles(
 
 @triton.jit(do_not_specialize=["batch", "count"])
 def _rescale(
-    values: tl.tensor, shifts: tl.tensor, shift: tl.tensor, batch: tl.tensor, count: tl.tensor,
-    stride: tl.tensor, TILE_CLASSES: tl.constexpr, CLASSES: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
+    arrays: tl.tuple, batch: tl.tensor, count: tl.tensor, TILE_CLASSES: tl.constexpr
+) -> None:
     """Make the exponentials relative to their row's `shift`, from their tile's own."""
+    values, stride, shifts, shift = arrays
+    ROWS: tl.constexpr = 512
+    CLASSES: tl.constexpr = 16
     row_tiles = tl.cdiv(batch, ROWS)
     tile = tl.program_id(0) // row_tiles
     rows = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
@@ -62,9 +65,8 @@ def join_tiles(
     tiles, batch = totals.shape
     total = totals.new_empty(batch)
     shift = None if shifts is None else totals.new_empty(batch)
-    _sum_tiles[(-(-batch // 16),)](totals, shifts, least, total, shift, batch, tiles, 16, 128)
+    _sum_tiles[(-(-batch // 16),)]((totals, shifts, least, total, shift), batch, tiles, 16, 128)
     if shifts is not None:
-        _rescale[(tiles * -(-batch // 512),)](
-            values, shifts, shift, batch, len(values), values.stride(0), tile_classes, 16, 512
-        )
+        arrays = (values, values.stride(0), shifts, shift)
+        _rescale[(tiles * -(-batch // 512),)](arrays, batch, len(values), tile_classes)
     return Exponentials(values, total, shift)

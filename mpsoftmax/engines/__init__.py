@@ -1,0 +1,1 @@
+"""The implementations of `core.engine.Engine`, and what they need from their array library."""

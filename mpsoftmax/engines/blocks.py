@@ -1,0 +1,77 @@
+"""What the loops of `blockwise.py` hand to an engine's steps, and take from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from mpsoftmax.core.ops import Array, Index, Ops
+from mpsoftmax.core.passes import BackwardPass, Gradient
+
+
+class Exponentials(NamedTuple):
+    """One block's `exp(logit - shift)`, with zeros at the targets."""
+
+    values: Array  # (rows, B), in the products' type
+    total: Array  # (B,) their sum
+    shift: Array  # (B,), or None where the logits are small enough to need none
+
+
+class ExtraTerms:
+    """What the weight gradient of some backward passes has besides the exponentials' product.
+
+    The passes' rows stand one after another. Each term is made on first use, so that a waiting
+    device gets a product sooner.
+    """
+
+    def __init__(self, ops: Ops, backwards: Sequence[BackwardPass]) -> None:
+        self._ops, self.forwards = ops, [backward.forward for backward in backwards]
+        # For each pass, the objective's derivatives by column of `ForwardPass.slopes`.
+        self.slopes = [ops.split_columns(b.forward.slopes * b.upstream) for b in backwards]
+        # Each pass's weighted embeddings, and the shift that they are for.
+        self.operands: dict[int, tuple[Array, Array]] = {}
+        # The pass with the shortest blocks sets them. One with other blocks is computed again.
+        self.lead = min(self.forwards, key=lambda forward: len(forward.blocks[0]))
+
+    @cached_property
+    def x(self) -> Array:
+        return self._ops.concat([forward.batch.x for forward in self.forwards])
+
+    @cached_property
+    def targets(self) -> Index:
+        return self._ops.index_concat([forward.targets for forward in self.forwards])
+
+    @cached_property
+    def target_slopes(self) -> Array:
+        """Row `targets[i]` of the gradient gains `x[i]` times `target_slopes[i]`."""
+        return self._ops.concat([slopes[0] for slopes in self.slopes])
+
+    @cached_property
+    def smoothing(self) -> Gradient | None:
+        """What label smoothing adds to every class's gradient: (D,) and (1,)."""
+        ops = self._ops
+        smoothed = [(f.batch.x, s[2]) for f, s in zip(self.forwards, self.slopes) if len(s) > 2]
+        if not smoothed:
+            return None
+        x, slopes = (ops.concat(arrays) for arrays in zip(*smoothed))
+        total = ops.column_sum(slopes.reshape((-1, 1)))
+        return Gradient(ops.column_sum(ops.scale_rows(x, slopes)), total)
+
+    def add_smoothing(self, out: Array, block: range, row: Array) -> None:
+        in_use, row = self.lead.in_use(block), row.reshape((1, -1))
+        out += row if in_use is None else in_use.reshape((-1, 1)) * row
+
+
+class Workspace:
+    """Buffers that one loop over the blocks reuses. The first block is the largest."""
+
+    def __init__(self, allocate: Callable[[int, int, str], Array]) -> None:
+        self._allocate = allocate
+        self._buffers: dict[tuple[str, int, str], Array] = {}
+
+    def get(self, name: str, block: range, columns: int, dtype: str = "float32") -> Array:
+        key = (name, columns, dtype)
+        if key not in self._buffers:
+            self._buffers[key] = self._allocate(len(block), columns, dtype)
+        return self._buffers[key][: len(block)]

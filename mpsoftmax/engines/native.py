@@ -1,0 +1,111 @@
+"""The native engine: the framework's own operators, on any device."""
+
+from __future__ import annotations
+
+import math
+
+from mpsoftmax.core.engine import BlockGradients
+from mpsoftmax.core.ops import Array, Index
+from mpsoftmax.core.options import Options
+from mpsoftmax.core.passes import FLOOR, Batch, ForwardPass, Sums
+from mpsoftmax.core.sampling import local_rows
+from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
+from mpsoftmax.engines.blockwise import BlockwiseEngine
+
+
+class NativeEngine(BlockwiseEngine):
+    def matrix(self, rows: int, columns: int, dtype: str) -> Array:
+        return self.ops.empty((rows, columns), dtype)
+
+    def block_size(self, batch: int, options: Options, dtype: str) -> int:
+        return self.ops.block_size(batch, options.width)
+
+    def batch(self, forward: ForwardPass, embeddings: Array, labels: Index) -> Batch:
+        ops, options, sample = self.ops, forward.options, forward.sample
+        x, factors = ops.widen(embeddings), None
+        if options.unit_embeddings:
+            x, factors = ops.unit_rows(x)
+            factors = factors * options.scale
+        x = x * options.scale
+        rows = local_rows(ops, labels, forward.classes, options.ignore_index)
+        # Labels from elsewhere read any row that takes part, and multiply it by zero.
+        readable = rows.clip(0) if sample is None else ops.xp.where(rows < 0, sample.rows[:1], rows)
+        owned, vectors = ops.floats(rows >= 0), ops.take(forward.weight, readable)
+        if options.unit_weights:
+            vectors, _ = ops.unit_rows(vectors)
+        target = ops.row_dot(ops.scale_rows(vectors, owned, vectors), x)
+        if forward.bias is not None:
+            target = target + ops.take(forward.bias, readable) * owned
+        narrow = forward.dtype != "float32"
+        operand = ops.copy(x, ops.empty(x.shape, forward.dtype)) if narrow else x
+        return Batch(x, operand, factors, rows, owned, target, vectors)
+
+    def class_rows(self, forward: ForwardPass, block: range, space: Workspace) -> Array:
+        options, rows = forward.options, self._weight_rows(forward, block, space)
+        if not options.unit_weights and forward.dtype == "float32":
+            return rows
+        out = space.get("operand", block, options.width, forward.dtype)
+        if not options.unit_weights:
+            return self.ops.copy(rows, out)
+        out, forward.inverse_norms[block] = self.ops.unit_rows(rows, out)
+        return out
+
+    def _weight_rows(self, forward: ForwardPass, block: range, space: Workspace) -> Array:
+        out = None if forward.sample is None else space.get("taken", block, forward.options.width)
+        return forward.rows_of(self.ops, forward.weight, block, out)
+
+    def exponentials(
+        self, forward: ForwardPass, block: range, rows: Array, out: Array, space: Workspace
+    ) -> Exponentials:
+        ops, shift = self.ops, None
+        logits = out if forward.dtype == "float32" else space.get("logits", block, out.shape[1])
+        self._block_logits(forward, block, rows, logits)
+        ops.hide(logits, forward.targets - block.start)
+        if forward.shifted:
+            shift = ops.clip(ops.column_max(logits), FLOOR, math.inf) - forward.peak
+            if (least := forward.shifts.get(block)) is not None:
+                shift = ops.maximum(shift, least)
+            logits -= shift.reshape((1, -1))
+        ops.exp(logits, out)
+        return Exponentials(out, ops.column_sum(out), shift)
+
+    def raise_shift(self, sums: Sums, shift: Array) -> None:
+        factors = self.ops.exp(sums.shift - shift)
+        sums.total = sums.total * factors
+        if sums.weighted_rows is not None:
+            self.ops.scale_rows(sums.weighted_rows, factors, sums.weighted_rows)
+
+    def embedding_gradient(self, forward: ForwardPass, sums: Sums, slopes: Array) -> Array:
+        ops, batch, scale = self.ops, forward.batch, forward.options.scale
+        for_target, for_others, *for_sum = ops.split_columns(slopes)
+        factors = forward.softmax_factor(ops, sums.shift) * for_others
+        gradient = ops.scale_rows(sums.weighted_rows, factors)
+        ops.add_scaled_rows(gradient, batch.target_vectors, for_target)
+        if for_sum:
+            gradient += for_sum[0].reshape((-1, 1)) * sums.rows.reshape((1, -1))
+        if batch.x_factors is None:
+            return gradient if scale == 1 else gradient * scale
+        ops.add_scaled_rows(gradient, batch.x, ops.row_dot(gradient, batch.x) * -(scale**-2))
+        return ops.scale_rows(gradient, batch.x_factors, gradient)
+
+    def weighted_embeddings(
+        self, forward: ForwardPass, slopes: Array, shift: Array, earlier: tuple[Array, Array] | None
+    ) -> Array:
+        ops, x = self.ops, forward.batch.x
+        out = ops.empty(x.shape, forward.dtype) if earlier is None else earlier[0]
+        return ops.scale_rows(x, forward.softmax_factor(ops, shift) * slopes, out)
+
+    def finish_gradient(self, terms: ExtraTerms, products: BlockGradients) -> BlockGradients:
+        ops, lead, space = self.ops, terms.lead, Workspace(self.matrix)
+        target_terms = ops.scale_rows(terms.x, terms.target_slopes)
+        for block, gradient in products:
+            out = gradient.weight
+            ops.add_rows(out, terms.targets - block.start, target_terms)
+            if terms.smoothing is not None:
+                terms.add_smoothing(out, block, terms.smoothing.weight)
+            if lead.options.unit_weights:
+                rows, inverse = self._weight_rows(lead, block, space), lead.inverse_norms[block]
+                radial = ops.row_dot(out, rows, space.get("scratch", block, out.shape[1]))
+                ops.add_scaled_rows(out, rows, -radial * inverse * inverse)
+                ops.scale_rows(out, inverse, out)
+            yield block, gradient

@@ -1,0 +1,1 @@
+"""The Triton engine and its kernels. Nothing outside this folder imports Triton."""

@@ -1,0 +1,91 @@
+"""Triton kernels over a block's whole class rows: the products' operand, and the gradient."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mpsoftmax.engines.triton.whole_rows import inverse_norms, row_tile
+
+
+class ClassRows(NamedTuple):
+    """A block is consecutive rows of `weight`, or consecutive places of a sample's rows."""
+
+    weight: Tensor
+    sample: Tensor | None
+    in_use: Tensor | None
+    normalize: tl.constexpr
+
+
+class GradientTerms(NamedTuple):
+    """A row's gradient is its product, plus `target_sums[sum_places[row]]` and `smoothing`."""
+
+    product: Tensor
+    stride: int
+    sum_places: Tensor
+    target_sums: Tensor
+    smoothing: Tensor | None
+
+
+@triton.jit
+def locate(
+    rows: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's places in the block, columns, offsets in the weight, and rows in use."""
+    places, columns, real, _ = row_tile(count, TILING)
+    classes = first + places
+    if rows.in_use is not None:
+        real &= tl.load(rows.in_use + classes, real, 0.0) > 0
+    if rows.sample is not None:
+        classes = tl.load(rows.sample + classes, real, 0)
+    return places, columns, classes * TILING.width + columns, real
+
+
+@triton.jit(do_not_specialize=["first", "count"])
+def operand(
+    rows: tl.tuple, out: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
+) -> None:
+    """Gather, normalise and narrow in one pass. `out` is a matrix and its row stride."""
+    places, columns, at, real = locate(rows, first, count, TILING)
+    w = tl.load(rows.weight + at, real & (columns < TILING.width), 0.0)
+    if rows.normalize:
+        w *= inverse_norms(w)
+    tl.store(out[0] + places * out[1] + columns, w, (places < count) & (columns < TILING.width))
+
+
+@triton.jit
+def gradient_of(
+    w: tl.tensor, rows: tl.tuple, terms: tl.tuple, tile: tl.tuple, TILING: tl.constexpr
+) -> tl.tensor:
+    """The gradient for the weights `w` of `locate`'s tile. It is 0 where they are not in use."""
+    first, places, columns, real = tile
+    inside = real & (columns < TILING.width)
+    gradient = tl.load(terms.product + places * terms.stride + columns, inside, 0.0).to(tl.float32)
+    place = tl.load(terms.sum_places + first + places, real, -1).to(tl.int64)
+    sums = terms.target_sums + place * TILING.width + columns
+    gradient += tl.load(sums, inside & (place >= 0), 0.0)
+    if terms.smoothing is not None:
+        smoothing = tl.load(terms.smoothing + columns, columns < TILING.width, 0.0)
+        gradient += tl.where(inside, smoothing, 0.0)
+    if rows.normalize:
+        inverse = inverse_norms(w)
+        gradient = (gradient - w * (tl.sum(gradient * w, 1)[:, None] * inverse * inverse)) * inverse
+    return gradient
+
+
+@triton.jit(do_not_specialize=["first", "count"])
+def finish_gradient(
+    rows: tl.tuple, terms: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
+) -> None:
+    """Turn a float32 product into the gradient, in place. A sample's padding has none."""
+    places, columns, at, real = locate(rows, first, count, TILING)
+    if not rows.normalize and terms.smoothing is None:
+        # Only the targets' rows change.
+        real &= tl.load(terms.sum_places + first + places, real, -1) >= 0
+    inside = real & (columns < TILING.width)
+    w = tl.load(rows.weight + at, inside, 0.0)
+    gradient = gradient_of(w, rows, terms, (first, places, columns, real), TILING)
+    tl.store(terms.product + places * terms.stride + columns, gradient, inside)

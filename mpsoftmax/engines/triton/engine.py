@@ -1,0 +1,204 @@
+"""The Triton engine: a kernel for every pass between the products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from mpsoftmax.core.budget import Lease, MemoryBudget
+from mpsoftmax.core.engine import BlockGradients, FusedMargin
+from mpsoftmax.core.options import ITEM_BYTES, Options
+from mpsoftmax.core.partition import as_slice
+from mpsoftmax.core.passes import BackwardPass, Batch, ForwardPass, Gradient, Sums
+from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
+from mpsoftmax.engines.blockwise import BlockwiseEngine
+from mpsoftmax.engines.tensor_ops import TensorOps
+from mpsoftmax.engines.triton import batch_rows, class_rows, exponentials, updates, whole_rows
+from mpsoftmax.engines.triton.class_rows import ClassRows, GradientTerms
+from mpsoftmax.engines.triton.fused_loss import fused_loss
+from mpsoftmax.engines.triton.operand_copy import OperandCopy
+
+# For a block's exponentials, operand rows and gradient rows, and some (B, D) arrays beside them.
+WORKSPACE_BYTES = 900 * 2**20
+_BATCH_ARRAYS = 4
+# Row strides are multiples of this, which tensor descriptors and cuBLAS's fast kernels need.
+_ALIGNMENT = 16
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class TritonEngine(BlockwiseEngine):
+    def __init__(self, ops: TensorOps, budget: MemoryBudget) -> None:
+        super().__init__(ops, budget)
+        self._device, self._card = ops.device, exponentials.Card.of(ops.device)
+        self._copy: OperandCopy | None = None
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Triton launches on the current device, wherever the tensors are."""
+        device = self._device
+        elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+        return torch.cuda.device(device) if elsewhere else nullcontext()
+
+    def _launch(self, kernel: Any, shape: tuple[int, ...], *arguments: Any) -> None:
+        with self._on_device():
+            whole_rows.launch(kernel, shape, *arguments)
+
+    def matrix(self, rows: int, columns: int, dtype: str) -> Tensor:
+        padded = self.ops.empty((rows, _aligned(columns)), dtype)
+        return padded if padded.shape[1] == columns else padded[:, :columns]
+
+    def block_size(self, batch: int, options: Options, dtype: str) -> int:
+        item, width = ITEM_BYTES[dtype], _aligned(options.width)
+        gradient_item = ITEM_BYTES[self._update_dtype(dtype)]
+        room = max(WORKSPACE_BYTES - _BATCH_ARRAYS * 4 * batch * width, WORKSPACE_BYTES // 2)
+        size = room // (_aligned(batch) * item + width * (item + gradient_item))
+        # Whole waves of tiles keep every processor busy to the end of a block.
+        waves = (256 * self._card.processors, 64 * self._card.processors)
+        wave = next((rows for rows in waves if rows <= size), 16)
+        return max(wave, size // wave * wave)
+
+    def batch(self, forward: ForwardPass, embeddings: Tensor, labels: Tensor) -> Batch:
+        if self._copy is not None and not self._copy.is_current(forward.weight):
+            self._copy = None
+        options, empty, (count, width) = forward.options, self.ops.empty, embeddings.shape
+        batch = Batch(
+            x=empty((count, width)),
+            operand=self.matrix(count, width, forward.dtype),
+            x_factors=empty((count,)) if options.unit_embeddings else None,
+            label_rows=empty((count,), "int64"),
+            owned=empty((count,)),
+            target=empty((count,)),
+        )
+        embeddings = embeddings if embeddings.stride(1) == 1 else embeddings.contiguous()
+        inputs = (embeddings, labels, forward.weight, forward.bias)
+        strides = (embeddings.stride(0), labels.stride(0), batch.operand.stride(0))
+        ignored = -1 if options.ignore_index is None else options.ignore_index
+        classes = (forward.classes.start, len(forward.classes), ignored, options.unit_weights)
+        self._launch(
+            batch_rows.prepare, (count, width), inputs, strides, batch, options.scale, *classes
+        )
+        return batch
+
+    def class_rows(self, forward: ForwardPass, block: range, space: Workspace) -> Tensor:
+        if (copy := self._usable_copy(forward)) is not None:
+            return copy.array[as_slice(block)]
+        out = space.get("operand", block, forward.options.width, forward.dtype)
+        target = (out, out.stride(0))
+        self._launch(class_rows.operand, out.shape, _class_rows(forward), target, block.start)
+        return out
+
+    def exponentials(
+        self, forward: ForwardPass, block: range, rows: Tensor, out: Tensor, space: Workspace
+    ) -> Exponentials:
+        with self._on_device():
+            offsets = forward.offsets(self.ops, block)
+            return exponentials.exponentials(forward, block, (rows, offsets), out, self._card)
+
+    def raise_shift(self, sums: Sums, shift: Tensor) -> None:
+        old, sums.total = (sums.total, sums.weighted_rows, sums.shift), torch.empty_like(shift)
+        width = 1 if sums.weighted_rows is None else sums.weighted_rows.shape[1]
+        self._launch(batch_rows.raise_shift, (len(shift), width), old, shift, sums.total)
+
+    def fused_loss(
+        self, reports: Tensor, margin: FusedMargin, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        with self._on_device():
+            return fused_loss(reports, margin, scale)
+
+    def embedding_gradient(self, forward: ForwardPass, sums: Sums, slopes: Tensor) -> Tensor:
+        options, out = forward.options, torch.empty_like(forward.batch.x)
+        row_sum = sums.rows if options.label_smoothing else None
+        arrays = (forward.weight, sums.weighted_rows, row_sum, slopes, out)
+        softmax = (forward.others, sums.shift)
+        numbers = (slopes.stride(0), options.scale, options.unit_weights)
+        self._launch(
+            batch_rows.embedding_gradient, out.shape, forward.batch, arrays, softmax, *numbers
+        )
+        return out
+
+    def weighted_embeddings(
+        self,
+        forward: ForwardPass,
+        slopes: Tensor,
+        shift: Tensor | None,
+        earlier: tuple[Tensor, Tensor] | None,
+    ) -> Tensor:
+        x = forward.batch.x
+        out, earlier_shift = earlier or (self.matrix(len(x), x.shape[1], forward.dtype), None)
+        arrays, strides = (x, slopes, earlier_shift, out), (slopes.stride(0), out.stride(0))
+        softmax = (forward.others, shift)
+        self._launch(batch_rows.weighted_embeddings, x.shape, arrays, softmax, *strides)
+        return out
+
+    def _with_terms(
+        self, terms: ExtraTerms, products: BlockGradients
+    ) -> Iterator[tuple[range, Gradient, GradientTerms]]:
+        extra = None
+        for block, gradient in products:
+            # After the first product is queued, since the device may be waiting for work.
+            extra = extra or self._extra_terms(terms)
+            yield block, gradient, GradientTerms(gradient.weight, gradient.weight.stride(0), *extra)
+
+    def _extra_terms(self, terms: ExtraTerms) -> tuple[Tensor, Tensor, Tensor | None]:
+        sums, rows = torch.empty_like(terms.x), terms.lead.blocks[-1].stop
+        places = torch.full((rows,), -1, dtype=torch.int32, device=self._device)
+        targets, order = terms.targets.sort(stable=True)
+        arrays = (terms.x, terms.target_slopes.contiguous(), targets, order, sums, places)
+        self._launch(batch_rows.sum_targets, sums.shape, arrays)
+        return places, sums, None if terms.smoothing is None else terms.smoothing.weight
+
+    def finish_gradient(self, terms: ExtraTerms, products: BlockGradients) -> BlockGradients:
+        rows = _class_rows(terms.lead)
+        for block, gradient, parts in self._with_terms(terms, products):
+            self._launch(class_rows.finish_gradient, parts.product.shape, rows, parts, block.start)
+            yield block, gradient
+
+    def _update_dtype(self, dtype: str) -> str:
+        # In bfloat16 the product is rounded as autocast would round it.
+        return dtype if dtype == "bfloat16" and self._device.type == "cuda" else "float32"
+
+    def update(self, passes: Sequence[BackwardPass], weight: Any, bias: Any) -> bool:
+        if bias is not None and passes[0].forward.sample is not None:
+            return False
+        terms, (kernel, step) = ExtraTerms(self.ops, passes), updates.kernel_for(weight)
+        forward = terms.lead
+        rows, copy = _class_rows(forward), self._usable_copy(forward) or self._new_copy(forward)
+        dtype = self._update_dtype(forward.dtype) if len(passes) == 1 else "float32"
+        for block, gradient, parts in self._with_terms(terms, self._products(terms, None, dtype)):
+            operand = None if copy is None else copy.array[as_slice(block)]
+            self._launch(kernel, parts.product.shape, (rows, parts, operand), step, block.start)
+            if bias is not None:
+                bias.apply(forward.bias, gradient.bias, as_slice(block))
+        self._copy = None if copy is None else OperandCopy(forward.weight, copy)
+        return True
+
+    def _may_copy(self, forward: ForwardPass) -> bool:
+        """A CUDA graph could not notice that the copy has gone stale."""
+        capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return forward.sample is None and forward.dtype != "float32" and not capturing
+
+    def _usable_copy(self, forward: ForwardPass) -> Lease | None:
+        if self._copy is None or not (self._may_copy(forward) and self._copy.is_of(forward.weight)):
+            return None
+        return self._copy.lease if self._copy.lease.layout[2] == forward.dtype else None
+
+    def _new_copy(self, forward: ForwardPass) -> Lease | None:
+        """Room for the next step's operand rows, if the budget has it after the exponentials."""
+        if not self._may_copy(forward) or len(forward.kept) < len(forward.blocks):
+            return None
+        layout = (len(forward.weight), forward.options.width, forward.dtype)
+        return self.budget.lease(layout, self.matrix)
+
+
+def _class_rows(forward: ForwardPass) -> ClassRows:
+    sample, normalize = forward.sample, tl.constexpr(forward.options.unit_weights)
+    if sample is None:
+        return ClassRows(forward.weight, None, None, normalize)
+    return ClassRows(forward.weight, sample.rows, sample.in_use, normalize)

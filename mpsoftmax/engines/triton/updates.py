@@ -1,0 +1,127 @@
+"""A Triton kernel for each rule of `tensor_updates.py`.
+
+Each finishes a block's gradient, steps its rows, and may write the next step's operand rows.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mpsoftmax.engines.tensor_updates import SGD, TensorUpdate
+from mpsoftmax.engines.triton.class_rows import gradient_of, locate
+from mpsoftmax.engines.triton.whole_rows import inverse_norms
+
+
+class _SGDStep(NamedTuple):
+    lr: Tensor
+    scale: Tensor
+    enabled: Tensor
+    velocities: Tensor | None
+    momentum: float
+    decay: float
+    clip: float | None
+    nesterov: tl.constexpr
+    lr_in_velocity: tl.constexpr
+
+
+class _AdamWStep(NamedTuple):
+    lr: Tensor
+    scale: Tensor
+    enabled: Tensor
+    means: Tensor
+    squares: Tensor
+    step_size: Tensor
+    root_correction: Tensor
+    mean_rate: float
+    square_rate: float
+    decay: float
+    epsilon: float
+
+
+def kernel_for(update: TensorUpdate) -> tuple[Any, _SGDStep | _AdamWStep]:
+    """The kernel, and its `step` argument."""
+    rule, scalars = update.rule, (update.lr, update.scale, update.enabled)
+    if isinstance(rule, SGD):
+        velocities = update.state[0] if update.state else None
+        numbers = (float(rule.momentum), float(rule.decay), float(rule.clip) or None)
+        forms = (tl.constexpr(rule.nesterov), tl.constexpr(rule.lr_in_velocity))
+        return _sgd, _SGDStep(*scalars, velocities, *numbers, *forms)
+    means, squares, count = update.state
+    corrections = rule.corrections(update.lr, count)
+    rates = (1.0 - rule.beta1, 1.0 - rule.beta2, float(rule.decay), float(rule.eps))
+    return _adamw, _AdamWStep(*scalars, means, squares, *corrections, *rates)
+
+
+@triton.jit
+def _masks(
+    step: tl.tuple, real: tl.tensor, columns: tl.tensor, TILING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of the elements to read, and of those to write: none, in a skipped step."""
+    inside, enabled = real & (columns < TILING.width), tl.load(step.enabled).to(tl.float32)
+    return inside, inside & (tl.full((TILING.rows, 1), enabled, tl.float32) != 0)
+
+
+@triton.jit
+def _store_weights(
+    w: tl.tensor, change: tl.tensor, block: tl.tuple, tile: tl.tuple, masks: tl.tuple
+) -> None:
+    rows, terms, operand = block
+    places, columns, at = tile
+    inside, stepping = masks
+    w = tl.where(stepping, w + change, w)
+    tl.store(rows.weight + at, w, stepping)
+    if operand is not None:
+        if rows.normalize:
+            w *= inverse_norms(w)
+        tl.store(operand + places * terms.stride + columns, w, inside)
+
+
+@triton.jit(do_not_specialize=["first", "count"])
+def _sgd(
+    block: tl.tuple, step: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
+) -> None:
+    """`block` is the `ClassRows`, the `GradientTerms`, and room for operand rows or None."""
+    rows, terms, _ = block
+    places, columns, at, real = locate(rows, first, count, TILING)
+    inside, stepping = _masks(step, real, columns, TILING)
+    w = tl.load(rows.weight + at, inside, 0.0)
+    if step.velocities is not None:
+        velocity = tl.load(step.velocities + at, inside, 0.0)
+    change = gradient_of(w, rows, terms, (first, places, columns, real), TILING)
+    change *= tl.load(step.scale)
+    if step.clip is not None:
+        change = tl.clamp(change, -step.clip, step.clip, propagate_nan=tl.PropagateNan.ALL)
+    change += step.decay * w
+    if step.lr_in_velocity:
+        change *= -tl.load(step.lr)
+    if step.velocities is not None:
+        velocity = step.momentum * velocity + change
+        tl.store(step.velocities + at, velocity, stepping)
+        change = change + step.momentum * velocity if step.nesterov else velocity
+    if not step.lr_in_velocity:
+        change *= -tl.load(step.lr)
+    _store_weights(w, change, block, (places, columns, at), (inside, stepping))
+
+
+@triton.jit(do_not_specialize=["first", "count"])
+def _adamw(
+    block: tl.tuple, step: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
+) -> None:
+    rows, terms, _ = block
+    places, columns, at, real = locate(rows, first, count, TILING)
+    inside, stepping = _masks(step, real, columns, TILING)
+    w = tl.load(rows.weight + at, inside, 0.0)
+    mean, square = tl.load(step.means + at, inside, 0.0), tl.load(step.squares + at, inside, 0.0)
+    gradient = gradient_of(w, rows, terms, (first, places, columns, real), TILING)
+    gradient *= tl.load(step.scale)
+    mean += (gradient - mean) * step.mean_rate
+    square += (gradient * gradient - square) * step.square_rate
+    tl.store(step.means + at, mean, stepping)
+    tl.store(step.squares + at, square, stepping)
+    root = tl.sqrt(square) / tl.load(step.root_correction) + step.epsilon
+    change = -tl.load(step.step_size) * mean / root - tl.load(step.lr) * step.decay * w
+    _store_weights(w, change, block, (places, columns, at), (inside, stepping))
