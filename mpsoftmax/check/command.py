@@ -11,6 +11,7 @@ from functools import partial
 from importlib import import_module
 
 from mpsoftmax import __version__
+from mpsoftmax.run.command import run_on
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import choose_devices
 
@@ -41,12 +42,7 @@ def run(args: argparse.Namespace) -> int:
         print("TF32 is off for this check. Training uses it on Ampere, with errors near 1e-3.")
 
     job = partial(import_module(f"mpsoftmax.check.{devices.framework}").check, args.engine)
-    if devices.framework == "torch":
-        from mpsoftmax.run.ranks import launch
-
-        report = launch(job, devices)
-    else:
-        report = job(devices)
+    report = run_on(devices, job)
     print(f"{'Relative error against float64':36}{'loss':>9}{'x grad':>9}{'w grad':>9}")
     passed = {name: all(error < TOLERANCE for error in errors) for name, errors in report.items()}
     for name, errors in report.items():

@@ -1,14 +1,24 @@
-"""`train`, `train-lm` and `check` on eight GPUs."""
+"""The commands, on eight GPUs."""
 
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from mpsoftmax import cli
+from tests.simulated_gpus.harness import mx
 
 EVERY_GPU = set(range(8))
+
+
+def trunk_with_dropout(embedding_size):
+    nn = mx.gluon.nn
+    trunk = nn.HybridSequential()
+    trunk.add(nn.Conv2D(4, 3), nn.BatchNorm(), nn.PReLU(), nn.Dropout(0.4))
+    trunk.add(nn.Dense(embedding_size))
+    return trunk
 
 
 @pytest.fixture
@@ -36,6 +46,7 @@ def job(tmp_path, monkeypatch, capfd):
         "--loss softmax --optimizer adamw --deterministic",
         "--trunk iresnet18 --precision mixed",
         "--trunk mobilefacenet --precision mixed",
+        "--trunk tests.simulated_gpus.test_commands:trunk_with_dropout --precision mixed",
     ],
 )
 def test_the_face_job_trains_and_resumes(flags, job, calls, monkeypatch):
@@ -43,10 +54,19 @@ def test_the_face_job_trains_and_resumes(flags, job, calls, monkeypatch):
     monkeypatch.setenv("MXNET_CUDNN_AUTOTUNE_DEFAULT", "1")
     monkeypatch.setenv("MXNET_ENFORCE_DETERMINISM", "0")
     assert job(f"train --steps 2 {flags}")["steps"] == 2
-    assert job("train --steps 3 --resume")["steps"] == 3
+    assert job(f"train --steps 3 --resume {flags}")["steps"] == 3
     assert set(calls.per_device("product")) == EVERY_GPU
     halves = {call.device for call in calls.of("product") if call.type == "float16"}
     assert halves == (EVERY_GPU if "mixed" in flags else set())
+    assert not calls.of("dropout"), "--seed does not reach cuDNN's dropout"
+
+
+def test_a_trained_model_embeds_on_a_gpu(job, calls):
+    job("train --steps 1")
+    calls.clear()
+    faces = Path(__file__).parents[1] / "fixtures/v1/faces"
+    assert cli.main(["embed", "run", "--data", str(faces), "--output", "embeddings"]) == 0
+    assert set(calls.per_device("product")) == {0}
 
 
 def test_the_float16_loss_scale_grows_and_is_resumed(job, monkeypatch, tmp_path):
