@@ -31,6 +31,11 @@ def is_path_heading(cell: str) -> bool:
     return bool(_PATH_HEADING.fullmatch(heading_key(cell)))
 
 
+def is_other_heading(cell: str) -> bool:
+    """Whether it is known to name something other than a label."""
+    return bool(_OTHER_HEADING.fullmatch(heading_key(cell)))
+
+
 def image_position(cells: list[str]) -> int | None:
     return next((place for place, cell in enumerate(cells) if has_image_suffix(cell)), None)
 
@@ -54,7 +59,7 @@ class Columns:
     def path(self, choice: Choice) -> int:
         if choice is not None:
             return self._chosen(choice, "--path-column")
-        headed = [x for x in self._filled() if is_path_heading(_cell(self.heading, x))]
+        headed = [place for place, cell in enumerate(self.heading) if is_path_heading(cell)]
         words = [place for place in self._filled() if not self._mostly(is_number, place)]
         for places in ([x for x in self.images if x in headed], self.images, headed, words):
             if len(places) == 1:
@@ -76,8 +81,8 @@ class Columns:
             for place in self._filled()
             if place != path
             and place not in self.images
-            and not _OTHER_HEADING.fullmatch(keys.get(place, ""))
-            and not _PATH_HEADING.fullmatch(keys.get(place, ""))
+            and not is_other_heading(keys.get(place, ""))
+            and not is_path_heading(keys.get(place, ""))
         ]
         return self._label_by_values(places, path)
 

@@ -61,7 +61,7 @@ def scan_list(path: Path, watch: Watch, options: ListOptions) -> Scan:
             sample, rest = list(_rejoined(sample, path_start)), _rejoined(rest, path_start)
         columns = Columns(heading, [cells for _, cells in sample])
         scan = _scan_images(path, chain(sample, rest), columns, heading, options)
-        titles = titles[:-1] if heading else titles
+        titles = [row for row in titles if row[1] != heading]
     scan.notes[:0] = [
         f"line {line} was skipped as a heading: {quote(trimmed(cells))}" for line, cells in titles
     ]
@@ -94,8 +94,10 @@ def _is_count(cells: list[str]) -> bool:
 
 
 def _heading(above: list[Row], separator: str, options: ListOptions) -> list[str]:
-    """The last row above the entries, if it names columns. NumPy writes it as a comment."""
-    cells = above[-1][1] if above else [""]
+    """The row above the entries that names their columns, if any. NumPy writes it as a comment."""
+    # A row of units or remarks may stand below it.
+    named = [cells for _, cells in above if len(cells) > 1 and any(map(is_path_heading, cells))]
+    cells = named[-1] if named else above[-1][1] if above else [""]
     is_prose = separator == " " or is_comment(cells)
     if separator == " " and cells[0] == "#":
         cells = cells[1:]
@@ -156,7 +158,8 @@ class _RowReader:
             label = cells[self.label] if self.label < len(cells) else ""
         lacks_label = not label or is_spreadsheet_error(label)
         if not name or "\n" in label or (lacks_label and self._needs_labels):
-            raise ValueError(f"expected {self.layout}: {quote(cells)}")
+            lack = "no path" if not name else "no usable label"
+            raise ValueError(f"expected {self.layout}, but {quote(cells)} has {lack}")
         if len(cells) > self._width and self.label is not None and not is_number(label):
             raise ValueError(f"{quote(cells)} has too many cells; does a name need quotes?")
         return name, label
@@ -205,6 +208,6 @@ def _scan_images(
     notes = [f"{what}: {count}" for what, count in oddities.items() if count]
     if reader.label is None and columns.width > 1:
         notes.append("no column holds labels, so each image's folder is its label")
-    elif reader.label is not None and heading and columns.width > 2:
+    elif reader.label is not None and heading:
         notes.append(f"the labels are those of column {columns.title(reader.label)}")
     return Scan("list", *classes, names.ends, names.text, notes)

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from mpsoftmax.face.data.columns import is_other_heading
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.text import Row, heading_key, whole_number
 
@@ -38,6 +39,10 @@ def read_entries(heading: list[str], rows: list[Row]) -> list[Pair]:
     return [_read_lfw_row(row) for row in rows]
 
 
+def is_label_heading(cell: str) -> bool:
+    return bool(_LABEL_HEADING.fullmatch(heading_key(cell)))
+
+
 def number(cell: str) -> int | None:
     try:
         return whole_number(cell)
@@ -70,11 +75,15 @@ def _read_table(heading: list[str], rows: list[Row], images: list[int]) -> list[
 
 
 def _label_column(heading: list[str], rows: list[Row], images: list[int]) -> int:
-    others = [place for place in range(len(rows[0][1])) if place not in images]
+    keys = dict(enumerate(map(heading_key, heading)))
+    others = [
+        place
+        for place in range(max(len(heading), len(rows[0][1])))
+        if place not in images and not is_other_heading(keys.get(place, ""))
+    ]
     if not others:
         raise _bad(rows[0], "followed by a label: 1 for one person, 0 for two")
-    keys = dict(enumerate(map(heading_key, heading)))
-    headed = [place for place in others if _LABEL_HEADING.fullmatch(keys.get(place, ""))]
+    headed = [place for place in others if is_label_heading(keys.get(place, ""))]
     fitting = [
         place
         for place in headed or others

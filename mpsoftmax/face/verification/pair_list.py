@@ -4,11 +4,12 @@ import math
 import os
 from itertools import pairwise
 from pathlib import Path
+from statistics import median_low
 
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.files import Strings, locate_images
 from mpsoftmax.face.data.text import Row, is_comment, read_table, trimmed
-from mpsoftmax.face.verification.pair_forms import FORMS, number, read_entries
+from mpsoftmax.face.verification.pair_forms import FORMS, is_label_heading, number, read_entries
 
 
 def read_pair_list(path: Path, folder: Path | None, flag: str) -> tuple[list[str], list[bool]]:
@@ -37,14 +38,14 @@ def read_pair_list(path: Path, folder: Path | None, flag: str) -> tuple[list[str
 
 
 def _read_top(rows: list[Row]) -> tuple[int, list[str], int]:
-    """Where the entries start, the last heading above them, and what a count line announces."""
+    """Where the entries start, the heading above them, and what a count line announces."""
     heading: list[str] = []
     announced = 0
     for place, (_, cells) in enumerate(rows):
         if not announced and (count := _count(cells)):
             announced = count
         elif _is_heading(cells):
-            heading = cells
+            heading = heading if any(map(is_label_heading, heading)) and len(heading) > 2 else cells
         else:
             return place, heading, announced
     return len(rows), heading, announced
@@ -68,13 +69,16 @@ def _is_heading(cells: list[str]) -> bool:
 def _without_margin(heading: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
     """Drop empty columns on the left, and then an index."""
     margin = min(len(cells) - len(trimmed(cells)) for _, cells in rows)
-    width = min(len(cells) for _, cells in rows)
+    width = median_low(len(cells) for _, cells in rows)
+    # Most rows decide, so that an error names the one bad row and not the first.
+    firsts = [number(cells[margin]) for _, cells in rows]
+    counts_up = 2 * sum(a is not None and b == a + 1 for a, b in pairwise(firsts)) > len(rows)
     if len(heading) == width - 1:  # R and pandas may leave out the index's heading.
         heading = ["", *heading]
-    firsts = [number(cells[margin]) for _, cells in rows]
-    counts_up = all(a is not None and b == a + 1 for a, b in pairwise(firsts))
     is_headed = heading[margin : margin + 1] in ([""], ["index"], ["Unnamed: 0"])
-    # Of three columns, the first may be images that are named by number.
-    has_room = width - margin > 3 or any(map(has_image_suffix, rows[0][1]))
-    margin += has_room and None not in firsts and (counts_up or is_headed)
-    return heading[margin:], [(line, cells[margin:]) for line, cells in rows]
+    # Where every cell is a number, so are the names, and those may count up too.
+    first_row = rows[0][1][margin:]
+    is_named = any(number(cell) is None for cell in first_row[1:])
+    has_room = len(first_row) > 3 or any(map(has_image_suffix, first_row))
+    margin += has_room and firsts[0] is not None and (is_headed or (counts_up and is_named))
+    return heading[margin:], [(line, cells[margin:] or cells) for line, cells in rows]

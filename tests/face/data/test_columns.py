@@ -48,6 +48,7 @@ def write(folder, heading, row, name="list.csv"):
         ("image_id class_id super_class_id path", "{index} {label} {camera} {path}"),
         ("# camera label path", "{camera} {label} {path}"),
         ("Faces\n\nSplit;File name;Person ID", "{split};{path};{label}"),
+        ("camera,label,path\n(number),(number),(file)", "{camera},{label},{path}"),
         ("Nr;Klasse;Pfad", "{index};{label};{path}"),
         ("Person list 2024", "{index} {label} {path}"),
         ("image,split,landmark_id", "{stem},{split},{label}"),
@@ -148,6 +149,7 @@ def test_the_choice_reaches_the_commands_and_the_cache(people, monkeypatch, caps
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("label,path\n1,\n2,", "line 2: .* has no path"),
         ("0.png\n1.png", "line 1 has no label and no folder"),
         ("Ann/0.png\nAnn/1.png", "every image is in the folder Ann"),
         ("a/x/0.png\na/y/1.png\nb/z/2.png", "any folder of a/x may name the person"),
