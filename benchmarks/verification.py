@@ -1,6 +1,6 @@
 """Time verification on a CPU: MXNet against onnxruntime, and scoring at the size of IJB-C.
 
-python -m benchmarks.verification runtimes model-symbol.json model.onnx
+OMP_NUM_THREADS=1 python -m benchmarks.verification runtimes model-symbol.json model.onnx
 python -m benchmarks.verification ijb
 """
 
@@ -16,27 +16,31 @@ from mpsoftmax.face.verification import ijb
 from mpsoftmax.face.verification.batches import normalised
 from mpsoftmax.face.verification.ijb_files import read_ijb
 from mpsoftmax.face.verification.models import open_model
+from mpsoftmax.face.verification.onnx_model import onnxruntime  # With its telemetry off.
 
 BATCH, ROUNDS = 16, 5
 TEMPLATES, ENROLLED, WIDTH = 23_124, 3_531, 512
 
 
 def runtimes(args: argparse.Namespace) -> None:
-    """Files of one model take turns. Pin this to one core, as `taskset -c 0` does."""
-    models = {path: open_model(path) for path in args.models}
-    first, image_size = models[args.models[0]]
+    """One thread each, in turns. The ONNX file is what `mpsoftmax export` made of the symbol."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(args.onnx, options, ["CPUExecutionProvider"])
+    embed, image_size = open_model(args.symbol)
     pixels = np.random.default_rng(0).integers(0, 256, (BATCH, 3, *image_size), np.uint8)
-    expected = first(pixels)
-    for embed, _ in models.values():
-        assert np.abs(embed(pixels) - expected).max() < 1e-3 * np.abs(expected).max()
-    seconds: dict[Path, list[float]] = {path: [] for path in models}
+    feed = {session.get_inputs()[0].name: pixels.astype(np.float32) / 127.5 - 1}
+    runs = {"MXNet": lambda: embed(pixels), "onnxruntime": lambda: session.run(None, feed)[0]}
+    ours, theirs = (run() for run in runs.values())
+    assert np.abs(ours - theirs).max() < 1e-3 * np.abs(theirs).max()
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(ROUNDS):
-        for path, (embed, _) in models.items():
+        for name, run in runs.items():
             start = time.process_time()
-            embed(pixels)
-            seconds[path].append(time.process_time() - start)
-    for path, times in seconds.items():
-        print(f"{path}: {1000 * np.median(times) / BATCH:.1f} ms an image")
+            run()
+            seconds[name].append(time.process_time() - start)
+    for name, times in seconds.items():
+        print(f"{name}: {1000 * np.median(times) / BATCH:.1f} ms of CPU time an image")
 
 
 def write_stand_in(folder: Path, pairs: int) -> None:
@@ -74,8 +78,9 @@ def scoring(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    command = commands.add_parser("runtimes", help="time one model in several formats")
-    command.add_argument("models", type=Path, nargs="+")
+    command = commands.add_parser("runtimes", help="time one model in both runtimes")
+    command.add_argument("symbol", type=Path)
+    command.add_argument("onnx")
     command.set_defaults(run=runtimes)
     command = commands.add_parser("ijb", help="score a stand-in of IJB-C's size")
     command.add_argument("--pairs", type=int, default=15_000_000)

@@ -203,7 +203,7 @@ def _scan_images(
         classes = labels.as_names()  # Nothing is trained on them, so -1 or a blank does no harm.
     oddities = {
         "images marked as not aligned, which are used whole": unaligned,
-        "lines that repeat an earlier line's image": len(hashes) - len(np.unique(hashes)),
+        "lines that repeat an earlier line's image": _count_repeats(hashes),
     }
     notes = [f"{what}: {count}" for what, count in oddities.items() if count]
     if reader.label is None and columns.width > 1:
@@ -211,3 +211,9 @@ def _scan_images(
     elif reader.label is not None and heading:
         notes.append(f"the labels are those of column {columns.title(reader.label)}")
     return Scan("list", *classes, names.ends, names.text, notes)
+
+
+def _count_repeats(numbers: "array[int]") -> int:
+    ordered = np.asarray(numbers)
+    ordered.sort()  # In place, as there may be tens of millions.
+    return np.count_nonzero(ordered[1:] == ordered[:-1])

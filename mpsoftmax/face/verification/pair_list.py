@@ -45,7 +45,8 @@ def _read_top(rows: list[Row]) -> tuple[int, list[str], int]:
         if not announced and (count := _count(cells)):
             announced = count
         elif _is_heading(cells):
-            heading = heading if any(map(is_label_heading, heading)) and len(heading) > 2 else cells
+            if len(heading) < 3 or not any(map(is_label_heading, heading)):
+                heading = cells  # Otherwise these are units or remarks below it.
         else:
             return place, heading, announced
     return len(rows), heading, announced
@@ -73,8 +74,8 @@ def _without_margin(heading: list[str], rows: list[Row]) -> tuple[list[str], lis
     # Most rows decide, so that an error names the one bad row and not the first.
     firsts = [number(cells[margin]) for _, cells in rows]
     counts_up = 2 * sum(a is not None and b == a + 1 for a, b in pairwise(firsts)) > len(rows)
-    if len(heading) == width - 1:  # R and pandas may leave out the index's heading.
-        heading = ["", *heading]
+    if len(heading) == width - 1 and firsts[0] is not None:
+        heading = ["", *heading]  # R and pandas may leave out the index's heading.
     is_headed = heading[margin : margin + 1] in ([""], ["index"], ["Unnamed: 0"])
     # Where every cell is a number, so are the names, and those may count up too.
     first_row = rows[0][1][margin:]

@@ -40,6 +40,7 @@ def indexed(text):
 
 
 FORMS = {
+    "unheaded notes": lambda rows: table(rows, "a,b,same", "{0},{1},{same},checked"),
     "label first": lambda rows: table(rows, "", "{same} {0} {1}"),
     "index": lambda rows: table(rows, ",0,1,2", "{index},{0},{1},{same}"),
     "more numbers": lambda rows: table(rows, "", "{0},{1},{mark},{same},0.5"),
