@@ -7,7 +7,14 @@ The margins load no framework. The Gluon names load MXNet on first use, and the 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mpsoftmax.core.margins import AdaFace, ArcFace, CombinedMargin, CosFace
+from mpsoftmax.core.margins import (
+    AdaFace,
+    ArcFace,
+    CombinedMargin,
+    CosFace,
+    CurricularFace,
+    MagFace,
+)
 
 if TYPE_CHECKING:
     from mpsoftmax.gluon.embedding import ShardedEmbedding
@@ -20,6 +27,8 @@ __all__ = [
     "ArcFace",
     "CombinedMargin",
     "CosFace",
+    "CurricularFace",
+    "MagFace",
     "ShardedEmbedding",
     "ShardedSoftmaxHead",
     "ShardedTrainer",

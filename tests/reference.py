@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from hypothesis import strategies as st
 from torch.nn import functional
 
-from mpsoftmax import AdaFace, ArcFace, CombinedMargin, CosFace
+from mpsoftmax import AdaFace, ArcFace, CombinedMargin, CosFace, CurricularFace, MagFace
 
 TOLERANCE = 1e-4
 
@@ -25,6 +26,38 @@ SETTINGS = {
     "bias-smoothed-ignored": {"bias": True, "label_smoothing": 0.1, "ignore_index": -100},
     "arcface-smoothed-ignored": {"margin": ArcFace(), "label_smoothing": 0.2, "ignore_index": 1},
 }
+# Options that make the other classes' logits more than a product, and margins that came with them.
+MORE_SETTINGS = {
+    "magface": {"margin": MagFace((3, 9), regularizer=5), "label_smoothing": 0.1},
+    "curricular": {"margin": CurricularFace(), "ignore_index": -100},
+    "filtered": {"margin": CosFace(), "interclass_threshold": 0.3},
+    "capped": {"softcap": 2.0, "bias": True, "ignore_index": 1},
+    "centers": {"margin": ArcFace(), "sub_centers": 3},
+    "centers-filtered": {"margin": AdaFace(), "sub_centers": 2, "interclass_threshold": 0.4},
+    "centers-curricular": {"margin": CurricularFace(0.3, 30), "sub_centers": 5},
+}
+
+
+@st.composite
+def combinations(draw):
+    """Head options that may go together."""
+    margins = [None, ArcFace(), CosFace(), CombinedMargin(1.1, 0.3, 0.2), AdaFace(h=3.0)]
+    margin = draw(st.sampled_from([*margins, MagFace((2, 9)), CurricularFace()]))
+    options = {"margin": margin}
+    if margin is None:
+        options |= {"bias": draw(st.booleans()), "softcap": draw(st.sampled_from([1.5, 30, 1e4]))}
+    else:
+        options["sub_centers"] = draw(st.integers(1, 8))
+    if margin is not None and not isinstance(margin, CurricularFace):
+        options["interclass_threshold"] = draw(st.sampled_from([None, 0.2, 0.4]))
+    if not isinstance(margin, AdaFace):
+        options["ignore_index"] = draw(st.sampled_from([None, -100]))
+    return options
+
+
+def own_loss(target, others):
+    """It weighs the two scores differently, and works in both frameworks."""
+    return (others / 16).tanh() * (target / 8).cos() + target * 0.1
 
 
 class Problem(NamedTuple):
@@ -45,10 +78,12 @@ class Outcome(NamedTuple):
 def make_problem(batch, classes, width, seed=0, **options):
     """Rows range from near their class to opposite it, and the first and last class occur."""
     rng = np.random.default_rng(seed)
-    weight = rng.normal(0, 0.3, (classes, width))
+    centers = options.get("sub_centers", 1)
+    weight = rng.normal(0, 0.3, (classes, width) if centers == 1 else (classes, centers, width))
     y = rng.integers(classes, size=batch)
     y[:3] = [classes - 1, 0, classes - 1][:batch]
-    x = rng.normal(size=(batch, width)) + rng.choice([-9, 0, 0, 2], (batch, 1)) * weight[y]
+    own = weight[y] if centers == 1 else weight[y, np.arange(batch) % centers]
+    x = rng.normal(size=(batch, width)) + rng.choice([-9, 0, 0, 2], (batch, 1)) * own
     if not options.get("normalize_embeddings", True):
         x /= np.linalg.norm(x, axis=1, keepdims=True)
     if options.get("ignore_index") is not None:
@@ -87,13 +122,23 @@ def adaface_statistics(x, before=(20.0, 100.0)):
     return 0.99 * before[0] + 0.01 * lengths.mean(), 0.99 * before[1] + 0.01 * lengths.std(ddof=1)
 
 
+def magface_parts(x, margin):
+    """Each row's margin and regulariser."""
+    (low, high), (least, most) = margin.lengths, margin.margins
+    a = x.norm(dim=1).clamp(low, high)
+    return least + (most - least) * (a - low) / (high - low), a / high**2 + 1 / a
+
+
 def with_margin(cosine, margin, x=None, statistics=None):
     theta = torch.acos(cosine)
     if isinstance(margin, CosFace):
         return cosine - margin.margin
-    if isinstance(margin, ArcFace):
+    if isinstance(margin, MagFace):
+        m = magface_parts(x, margin)[0]
+        return torch.where(cosine > 0, torch.cos(theta + m), cosine)
+    if isinstance(margin, ArcFace | CurricularFace):
         m = margin.margin
-        if margin.easy_margin:
+        if getattr(margin, "easy_margin", False):
             return torch.where(theta < math.pi / 2, torch.cos(theta + m), cosine)
         return torch.where(theta + m < math.pi, torch.cos(theta + m), cosine - m * math.sin(m))
     if isinstance(margin, CombinedMargin):
@@ -106,39 +151,77 @@ def with_margin(cosine, margin, x=None, statistics=None):
     return angle.cos() - margin.margin * (1 + quality)
 
 
-def dense_losses(
+def dense_logits(
     x, y, weight, bias=None, *, margin=None, normalize_embeddings=True, ignore_index=None,
-    label_smoothing=0.0, rows=None, statistics=None,
+    rows=None, softcap=None, sub_centers=1,
 ):  # fmt: skip
-    """Per-sample losses from torch tensors. `rows` restricts the softmax to those classes."""
+    """The logits without margin or filter, each label's column, and a mask of ignored rows.
+
+    `rows` restricts them to those classes.
+    """
     ignored = y == ignore_index if ignore_index is not None else torch.zeros_like(y, dtype=bool)
     if rows is not None:
         rows = torch.as_tensor(np.sort(rows), device=y.device)
-        weight, bias, y = (
-            weight[rows],
-            bias if bias is None else bias[rows],
-            torch.searchsorted(rows, y),
-        )
-    y = y.masked_fill(ignored, 0)
+        weight, bias = weight[rows], bias if bias is None else bias[rows]
+        y = torch.searchsorted(rows, y)
     if margin is None:
         logits = functional.linear(x, weight, bias).to(weight.dtype)
+        logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
     else:
         unit = functional.normalize(x) if normalize_embeddings else x
-        cosines = (unit @ functional.normalize(weight).T).to(weight.dtype)
-        target = with_margin(cosines.gather(1, y[:, None])[:, 0], margin, x, statistics)
-        logits = margin.scale * cosines.scatter(1, y[:, None], target[:, None].to(weight.dtype))
+        cosines = (unit @ functional.normalize(weight.flatten(0, -2)).T).to(weight.dtype)
+        logits = margin.scale * cosines.unflatten(1, (-1, sub_centers)).amax(2)
+    return logits, y.masked_fill(ignored, 0), ignored
+
+
+def dense_scores(x, y, *weights, interclass_threshold=None, label_smoothing=0, **options):
+    """`head.scores` as three tensors, with the documented values for ignored rows."""
+    logits, y, ignored = dense_logits(x, y, *weights, **options)
+    target, rest = logits.gather(1, y[:, None])[:, 0], logits.scatter(1, y[:, None], -math.inf)
+    highest = rest.amax(1).detach()
+    if interclass_threshold is not None:
+        rest = rest.masked_fill(rest / options["margin"].scale > interclass_threshold, 0)
+    values = (target, 0), (rest.logsumexp(1), -1e30), (highest, 0)
+    return [value.masked_fill(ignored, blank) for value, blank in values]
+
+
+def dense_losses(
+    x, y, *weights, label_smoothing=0.0, statistics=None, interclass_threshold=None, **options
+):
+    """Per-sample losses from torch tensors. `statistics` are a margin's, after this batch."""
+    logits, y, ignored = dense_logits(x, y, *weights, **options)
+    if (margin := options.get("margin")) is not None:
+        cosines = logits / margin.scale
+        own = cosines.gather(1, y[:, None])[:, 0]
+        if interclass_threshold is not None:
+            cosines = cosines.masked_fill(cosines > interclass_threshold, 0)
+        if isinstance(margin, CurricularFace):
+            (t,) = statistics or (0.01 * own[~ignored].mean().detach(),)
+            hard = cosines > torch.cos(own.acos() + margin.margin)[:, None]
+            cosines = torch.where(hard, cosines * (t + cosines), cosines)
+        target = with_margin(own, margin, x, statistics)
+        logits = margin.scale * cosines.scatter(1, y[:, None], target[:, None].to(logits.dtype))
     y = y.masked_fill(ignored, -100)
-    return functional.cross_entropy(logits, y, reduction="none", label_smoothing=label_smoothing)
+    losses = functional.cross_entropy(logits, y, reduction="none", label_smoothing=label_smoothing)
+    if isinstance(margin, MagFace):
+        losses = losses + margin.regularizer * magface_parts(x, margin)[1] * ~ignored
+    return losses
 
 
-def dense(problem, *, dtype=torch.float64, device="cpu", **options):
-    """The losses, and the gradients of their sum weighted by `problem.upstream`."""
+def dense(problem, *, dtype=torch.float64, device="cpu", loss=None, **options):
+    """The losses, and the gradients of their sum weighted by `problem.upstream`.
+
+    `loss` is a function of the scores `target` and `others`, to use instead of the head's own.
+    """
     options.pop("bias", None)
     x, weight, bias = (
         None if a is None else torch.tensor(a, dtype=dtype, device=device, requires_grad=True)
         for a in (problem.x, problem.weight, problem.bias)
     )
-    losses = dense_losses(x, torch.tensor(problem.y, device=device), weight, bias, **options)
+    arrays = (x, torch.tensor(problem.y, device=device), weight, bias)
+    losses = (
+        loss(*dense_scores(*arrays, **options)[:2]) if loss else dense_losses(*arrays, **options)
+    )
     losses.backward(torch.tensor(problem.upstream, dtype=dtype, device=device))
     results = (losses.detach(), x.grad, weight.grad, None if bias is None else bias.grad)
     return Outcome(*(None if a is None else a.cpu().numpy() for a in results))

@@ -30,6 +30,14 @@ def real_number(
     return number
 
 
+def rising_pair(name: str, value: Any, high: float, strict: bool = False) -> tuple[float, float]:
+    """Two numbers with 0 <= first <= second <= high. With `strict`, 0 < first < second."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair of numbers, not {value!r}")
+    first = real_number(f"{name}[0]", value[0], 0, high, above=strict)
+    return first, real_number(f"{name}[1]", value[1], first, high, above=strict)
+
+
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -53,4 +53,4 @@ class Engine(Protocol):
         """Apply that gradient as it is finished, or return False to leave it to `Update.apply`."""
 
     def logits(self, forward: ForwardPass) -> Iterator[tuple[range, Array]]:
-        """Each block's float32 (classes, B) logits, with no margin, for `predict`."""
+        """Each block's float32 (classes, B) logits, with no margin or cap, for `predict`."""

@@ -6,8 +6,16 @@ from collections.abc import Sequence
 
 from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.ops import Array, Index
+from mpsoftmax.core.options import Options
 from mpsoftmax.core.sampling import local_rows
 from mpsoftmax.core.shard import Shard
+
+
+def check_tied(options: Options) -> None:
+    if options.sub_centers > 1:
+        raise ValueError(
+            f"ShardedEmbedding needs one row for each token, not sub_centers={options.sub_centers}"
+        )
 
 
 def look_up(

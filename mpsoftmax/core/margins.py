@@ -7,14 +7,15 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from mpsoftmax.core.checks import real_number
+from mpsoftmax.core.checks import real_number, rising_pair
 from mpsoftmax.core.ops import Array, Elementwise, Ops
 
 
 class MarginInputs(NamedTuple):
-    """What a margin may read besides the cosines."""
+    """What a margin may read."""
 
     lengths: Array = None  # (B,) of the embeddings, if `_reads_lengths`
+    cosines: Array = None  # (B,) of the targets, for `_batch_state`
     state: Array = None  # its running values, if it has a `_state`
 
 
@@ -30,6 +31,7 @@ class Margin(ABC):
 
     scale: float
     _reads_lengths: ClassVar[bool] = False
+    _stresses_hard_classes: ClassVar[bool] = False
     _state: ClassVar[RunningState | None] = None
 
     def __post_init__(self) -> None:
@@ -43,6 +45,14 @@ class Margin(ABC):
     @abstractmethod
     def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
         """The targets' (B,) cosines after the margin."""
+
+    def _penalty(self, f: Elementwise, inputs: MarginInputs) -> Array:
+        """What to add to each row's loss, or None."""
+        return None
+
+    def _hard_threshold(self, f: Elementwise, cosine: Array) -> Array:
+        """If `_stresses_hard_classes`: each row's cosine above which another class is hard."""
+        raise NotImplementedError
 
     def _batch_state(self, ops: Ops, inputs: MarginInputs, counted: Array) -> Array:
         """What the global batch's `counted` rows give for the running values."""
@@ -62,6 +72,11 @@ def _root(f: Elementwise, a: Array) -> Array:
 
 def _sine(f: Elementwise, cosine: Array) -> Array:
     return _root(f, (1 - cosine) * (1 + cosine))
+
+
+def _turned(f: Elementwise, cosine: Array, angle: float) -> Array:
+    """cos(θ + angle)."""
+    return cosine * math.cos(angle) - _sine(f, cosine) * math.sin(angle)
 
 
 def _angle(f: Elementwise, cosine: Array) -> Array:
@@ -96,10 +111,9 @@ class ArcFace(Margin):
         self._check("margin", 0, math.pi / 2)
 
     def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
-        cos_m, sin_m = math.cos(self.margin), math.sin(self.margin)
-        applies = cosine > (0 if self.easy_margin else -cos_m)
-        fallback = cosine if self.easy_margin else cosine - self.margin * sin_m
-        return f.where(applies, cosine * cos_m - _sine(f, cosine) * sin_m, fallback)
+        applies = cosine > (0 if self.easy_margin else -math.cos(self.margin))
+        fallback = cosine if self.easy_margin else cosine - self.margin * math.sin(self.margin)
+        return f.where(applies, _turned(f, cosine, self.margin), fallback)
 
 
 @dataclass(frozen=True)
@@ -172,6 +186,71 @@ class AdaFace(Margin):
 
     def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
         tiny, mean, std = self._EPSILON, inputs.state[0:1], inputs.state[1:2]
-        quality = f.clip((f.clip(inputs.lengths, tiny, 100) - mean) / (std + tiny) * self.h, -1, 1)
+        lengths = f.clip(f.stop_gradient(inputs.lengths), tiny, 100)
+        quality = f.clip((lengths - mean) / (std + tiny) * self.h, -1, 1)
         angle = f.clip(_angle(f, cosine) - quality * self.margin, tiny, math.pi - tiny)
         return f.cos(angle) - (quality + 1) * self.margin
+
+
+@dataclass(frozen=True)
+class MagFace(Margin):
+    """An angular margin that rises with the embedding's length (Meng et al., CVPR 2021).
+
+    With a the length, clamped to `lengths`, the margin m goes linearly over `margins`. The target
+    is `cos(θ + m)` where its cosine is positive. Each row's loss gains
+    `regularizer · (a / upper² + 1 / a)`, where upper is the larger of `lengths`.
+    """
+
+    lengths: tuple[float, float] = (10, 110)
+    margins: tuple[float, float] = (0.45, 0.8)
+    regularizer: float = 35
+    scale: float = 64
+
+    _reads_lengths = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("regularizer", 0)
+        object.__setattr__(
+            self, "lengths", rising_pair("lengths", self.lengths, math.inf, strict=True)
+        )
+        object.__setattr__(self, "margins", rising_pair("margins", self.margins, math.pi / 2))
+
+    def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
+        (shortest, longest), (least, most) = self.lengths, self.margins
+        share = (f.clip(inputs.lengths, shortest, longest) - shortest) / (longest - shortest)
+        margin = share * (most - least) + least
+        turned = cosine * f.cos(margin) - _sine(f, cosine) * f.sin(margin)
+        return f.where(cosine > 0, turned, cosine)
+
+    def _penalty(self, f: Elementwise, inputs: MarginInputs) -> Array:
+        length = f.clip(inputs.lengths, *self.lengths)
+        return (length / self.lengths[1] ** 2 + 1 / length) * self.regularizer
+
+
+@dataclass(frozen=True)
+class CurricularFace(Margin):
+    """ArcFace's target, with growing weight on hard classes (Huang et al., CVPR 2020).
+
+    Another class is hard if its cosine c is above `cos(θ + margin)`, and c then becomes
+    `c · (t + c)`. The head keeps t, the running mean of the targets' cosines.
+    """
+
+    margin: float = 0.5
+    scale: float = 64
+
+    _state = RunningState("mean_cosine", (0.0,))
+    _stresses_hard_classes = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("margin", 0, math.pi / 2)
+
+    def _batch_state(self, ops: Ops, inputs: MarginInputs, counted: Array) -> Array:
+        return _mean(ops, inputs.cosines, counted)
+
+    def _hard_threshold(self, f: Elementwise, cosine: Array) -> Array:
+        return _turned(f, cosine, self.margin)
+
+    def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
+        return ArcFace(self.margin)._target(f, cosine, inputs)

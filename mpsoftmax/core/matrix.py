@@ -65,7 +65,8 @@ class ShardedArray:
 def fill(shard: Shard, part: Array, chunks: Chunks) -> None:
     """Write host rows, given by class, to an array of the shard's size."""
     for rows, array in chunks:
-        shard.ops.upload(array, part[as_slice(rows, shard.classes.start)])
+        shaped = array.reshape(len(rows), *part.shape[1:])
+        shard.ops.upload(shaped, part[as_slice(rows, shard.classes.start)])
 
 
 @dataclass
@@ -75,8 +76,9 @@ class SamplingState:
     seed: int
     calls: int = 0
 
-    def next_key(self, training: bool) -> int:
-        self.calls += training
+    def next_key(self) -> int:
+        """For the next training call's sample."""
+        self.calls += 1
         digest = hashlib.sha256(f"{self.seed} {self.calls}".encode()).digest()
         return int.from_bytes(digest[:7], "little")
 

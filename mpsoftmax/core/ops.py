@@ -17,6 +17,11 @@ Index = Any
 TINY_SQUARE = 1e-24
 
 
+def as_rows(a: Array) -> Array:
+    """A view of (classes, K, D) weights with a row for each sub-centre. Others stay as they are."""
+    return a.reshape((-1, a.shape[2])) if a is not None and a.ndim == 3 else a
+
+
 class Elementwise(Protocol):
     """The differentiable functions that margins and losses use, on arrays or MXNet's symbols."""
 
@@ -24,7 +29,10 @@ class Elementwise(Protocol):
     def clip(self, a: Array, low: float, high: float) -> Array: ...
     def cos(self, a: Array) -> Array: ...
     def arccos(self, a: Array) -> Array: ...
+    def sin(self, a: Array) -> Array: ...
+    def tanh(self, a: Array) -> Array: ...
     def softplus(self, a: Array) -> Array: ...
+    def stop_gradient(self, a: Array) -> Array: ...
 
     def inverse_root(self, a: Array) -> Array:
         """`a ** -0.5`, or 0 where `a` is at most `TINY_SQUARE`."""
@@ -45,7 +53,7 @@ class Ops(Elementwise, Protocol):
     def differentiate(
         self, function: Callable[..., Array], inputs: Sequence[Array]
     ) -> tuple[Array, list[Array]]:
-        """An elementwise function's value, and its derivative for each input, by autograd."""
+        """An elementwise function's value, and its derivative for each input that is not None."""
 
     def free_bytes(self) -> int: ...
 
@@ -87,6 +95,9 @@ class Ops(Elementwise, Protocol):
 
     def column_max(self, a: Array) -> Array:
         """Maximum over the first axis."""
+
+    def best_of(self, a: Array) -> tuple[Array, Array]:
+        """Of (n, K, m): the (n, m) maxima, and an (n, K, m) array with 1 at the first of each."""
 
     def column_sum(self, a: Array) -> Array:
         """Sum over the first axis, in a fixed order."""

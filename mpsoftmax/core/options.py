@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from mpsoftmax.core.checks import Classes, one_of, real_number, whole_number
@@ -32,6 +32,9 @@ class Options:
     compute_dtype: Any = None  # its name, once checked
     memory_budget: int | None = None
     seed: int | None = None
+    sub_centers: int = 1
+    interclass_threshold: float | None = None
+    softcap: float | None = None
 
     def __post_init__(self) -> None:
         self.num_classes = whole_number("num_classes", self.num_classes, 1)
@@ -48,13 +51,22 @@ class Options:
             self.memory_budget = int(real_number("memory_budget", self.memory_budget, 0))
         if self.seed is not None:
             self.seed = whole_number("seed", self.seed, 0)
+        self.sub_centers = whole_number("sub_centers", self.sub_centers, 1)
+        one_of("sub_centers", self.sub_centers, tuple(range(1, 9)))
+        if (threshold := self.interclass_threshold) is not None:
+            self.interclass_threshold = real_number(
+                "interclass_threshold", threshold, 0, 1, above=True
+            )
+        if self.softcap is not None:
+            self.softcap = real_number("softcap", self.softcap, 0, above=True)
         self._check_margin()
+        self._check_combinations()
 
     def _check_margin(self) -> None:
         if self.margin is not None and not isinstance(self.margin, Margin):
             raise TypeError(
-                "margin must be None or an ArcFace, CosFace, CombinedMargin or AdaFace object, "
-                f"not {self.margin!r}"
+                "margin must be None or an ArcFace, CosFace, CombinedMargin, AdaFace, MagFace or "
+                f"CurricularFace object, not {self.margin!r}"
             )
         if self.margin is not None and self.bias:
             raise ValueError(f"a bias needs margin=None: {self.margin} works on cosines")
@@ -63,6 +75,41 @@ class Options:
                 f"{type(self.margin).__name__} reads embeddings' lengths: normalize_embeddings "
                 "must be True"
             )
+
+    def _check_combinations(self) -> None:
+        asked = self.nonlinear_options
+        for name in asked.keys() & {"sub_centers", "interclass_threshold"}:
+            if self.margin is None:
+                raise ValueError(f"{asked[name]} works on cosines, and so needs a margin")
+        if self.softcap is not None and self.margin is not None:
+            raise ValueError(f"softcap needs margin=None: {self.margin} bounds the logits already")
+        if "margin" in asked and "interclass_threshold" in asked:
+            raise ValueError(
+                f"{asked['interclass_threshold']} and {asked['margin']} cannot be combined: one "
+                "drops the closest other classes, and the other stresses them"
+            )
+        if self.label_smoothing and asked:
+            raise ValueError(f"label_smoothing is not supported with {' or '.join(asked.values())}")
+
+    @property
+    def nonlinear_options(self) -> dict[str, str]:
+        """By argument, a description of those that make other logits more than a product."""
+        unset = {"sub_centers": 1, "interclass_threshold": None, "softcap": None}
+        values = {name: getattr(self, name) for name in unset}
+        asked = {name: f"{name}={value}" for name, value in values.items() if value != unset[name]}
+        if self.margin is not None and self.margin._stresses_hard_classes:
+            asked["margin"] = type(self.margin).__name__
+        return asked
+
+    @property
+    def shared_settings(self) -> dict[str, Any]:
+        """What must be the same in every process."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "memory_budget"}
+
+    @property
+    def class_shape(self) -> tuple[int, ...]:
+        """Of one class's weights."""
+        return (self.width,) if self.sub_centers == 1 else (self.sub_centers, self.width)
 
     @property
     def margin_state(self) -> RunningState | None:

@@ -24,10 +24,11 @@ class Batch(NamedTuple):
     x: Array  # (B, D) float32: the embeddings, normalised and scaled as they enter the logits
     operand: Array  # x in the products' type
     x_factors: Array  # (B,) what normalising and scaling multiplied each by; None if not normalised
-    label_rows: Index  # (B,) each label's row in the shard, or -1
+    label_rows: Index  # (B,) the first of the label's rows in the weight, or -1
     owned: Array  # (B,) 1 where this shard owns the label
     target: Array  # (B,) the label's logit, from float32 operands and without the margin
     target_vectors: Array = None  # (B, D) the labels' class rows, if the engine keeps them
+    centers: Array = None  # with sub-centres: which is the closest, in the engine's own form
 
 
 @dataclass
@@ -37,10 +38,11 @@ class Sums:
     # Which gradients will follow.
     for_embeddings: bool
     for_weight: bool
-    report: Array = None  # (B, k): the result, in the columns of `scores.Report`
+    report: Array = None  # (B, k): the result, in the columns of `sharded_call.Report`
     total: Array = None  # (B,) of the exponentials
     weighted_rows: Array = None  # (B, D) of the class rows, weighted by their exponentials
     shift: Array = None
+    highest: Array = None  # (B,) the largest other logit, if the pass `finds_highest`
     # For label smoothing: of the class rows (D,), and of the biases (1,).
     rows: Array = 0.0
     biases: Array = 0.0
@@ -53,7 +55,7 @@ class ForwardPass:
     options: Options
     dtype: str  # of the products' operands
     classes: range
-    weight: Array
+    weight: Array  # (rows, D), with a row for each sub-centre
     bias: Array
     sample: Sample | None = None
     # Ranges of the weight's rows, or of the sample's places.
@@ -64,6 +66,9 @@ class ForwardPass:
     kept: dict[range, Lease] = field(default_factory=dict)
     shifts: dict[range, Array] = field(default_factory=dict)
     inverse_norms: dict[range, Array] = field(default_factory=dict)
+    finds_highest: bool = False
+    # For CurricularFace, (B, 2): the logit above which a class is hard, and the mean cosine.
+    curriculum: Array = None
     # (B,) the log-sum-exp of all shards' non-target logits.
     others: Array = None
     # (B, 2) the result's derivatives for the target's logit and for `others`. With label
@@ -78,13 +83,16 @@ class ForwardPass:
     @property
     def shifted(self) -> bool:
         """Whether exponentials of the raw logits could leave the range of their type."""
-        options = self.options
-        return not options.unit_embeddings or options.scale > 64 or self.dtype == "float16"
+        bounded = self.options.unit_embeddings and self.options.scale <= 64
+        return not bounded or self.curriculum is not None or self.dtype == "float16"
 
     @property
     def peak(self) -> float:
         """The largest shifted logit. In float16 it is high, to keep small terms from vanishing."""
-        return 10.0 if self.dtype == "float16" else 0.0
+        if self.dtype != "float16":
+            return 0.0
+        # CurricularFace's slopes, of up to 3, multiply the stored exponentials.
+        return 10.0 if self.curriculum is None else 9.0
 
     def in_use(self, block: range) -> Array:
         """1 for each of the block's classes and 0 for a sample's padding; None without padding."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpsoftmax.core.checks import whole_number
 from mpsoftmax.core.exchange import Exchange
+from mpsoftmax.core.loss import soft_cap
 from mpsoftmax.core.ops import Array, Ops
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.passes import ForwardPass
@@ -40,7 +41,7 @@ def predict(
         for parts in zip(*found, strict=True)
     )
     scores, classes = _best(ops, scores, classes, k)
-    return ops.transpose(classes), ops.transpose(scores)
+    return ops.transpose(classes), soft_cap(ops, ops.transpose(scores), options.softcap)
 
 
 def _shard_best(shard: Shard, forward: ForwardPass, k: int) -> tuple[Array, Array]:
@@ -50,7 +51,7 @@ def _shard_best(shard: Shard, forward: ForwardPass, k: int) -> tuple[Array, Arra
     _, classes = ops.top_k(scores, k)
     for block, logits in shard.engine.logits(forward):
         top, places = ops.top_k(logits, min(k, logits.shape[0]))
-        found = ops.offset(places, shard.classes.start + block.start)
+        found = ops.offset(places, shard.classes.start + block.start // forward.options.sub_centers)
         scores, classes = _best(ops, ops.concat([top, scores]), ops.concat([found, classes]), k)
     return ops.transpose(scores), ops.transpose(classes)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mpsoftmax.core.engine import Update
-from mpsoftmax.core.ops import Array, Index
+from mpsoftmax.core.ops import Array, Index, as_rows
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.passes import BackwardPass, Gradient, LookupPass, Pass
 from mpsoftmax.core.shard import Shard, in_turn
@@ -68,7 +68,7 @@ class PassQueue:
 
     def store(self, shard: Shard, out: Gradient, *, add: bool) -> Iterator[None]:
         """Write or add the gradient to arrays of the shard's size, yielding between blocks."""
-        dense, sampled, lookups = self._split()
+        (dense, sampled, lookups), out = self._split(), out._replace(weight=as_rows(out.weight))
         for array in out if not (add or dense) else ():
             if array is not None:
                 array[:] = 0
@@ -111,7 +111,7 @@ class PassQueue:
                     ops.add_rows(gradient.weight, lookup.rows - block.start, lookup.upstream)
                 yield GradientPart(as_slice(block), gradient)
         else:
-            gradient = _zeros(shard, shard.weight.shape[0])
+            gradient = _zeros(shard, as_rows(shard.weight).shape[0])
             in_turn([self.store(shard, gradient, add=True)])
             yield GradientPart(slice(None), gradient)
 
@@ -139,7 +139,7 @@ def _sample_rows(backward: BackwardPass) -> Index:
 
 def _zeros(shard: Shard, rows: int) -> Gradient:
     bias = None if shard.bias is None else shard.ops.full((rows,), 0)
-    return Gradient(shard.ops.full((rows, shard.weight.shape[1]), 0), bias)
+    return Gradient(shard.ops.full((rows, shard.weight.shape[-1]), 0), bias)
 
 
 def _add_sampled(shard: Shard, backward: BackwardPass, out: Gradient, places: Index) -> None:

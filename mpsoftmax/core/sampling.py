@@ -23,6 +23,16 @@ class Sample:
     # Each label's place in `rows`, or -1 if another shard owns it.
     targets: Index
 
+    def with_centers(self, ops: Ops, centers: int) -> Sample:
+        """The same sample of classes, as rows of a weight that has `centers` for each."""
+        if centers == 1:
+            return self
+        rows = (self.rows[:, None] * centers + ops.index_range(centers)).reshape(-1)
+        in_use = (
+            None if self.in_use is None else ops.columns([self.in_use] * centers).reshape((-1,))
+        )
+        return Sample(rows, in_use, (self.targets * centers).clip(-1))
+
 
 def local_rows(ops: Ops, labels: Index, classes: range, ignored: int | None = None) -> Index:
     """Each label's row in the shard that holds `classes`, or -1."""

@@ -1,90 +1,41 @@
-"""The sharded part of a call: each row's scores over all classes, and their gradients.
-
-A row's loss depends on the classes only through its target's logit and `others`, the log-sum-exp
-of the other logits. Nothing is subtracted from a denominator, so nothing cancels.
-"""
+"""What `head.scores` returns, for losses that users write themselves."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from mpsoftmax.core.exchange import Exchange
-from mpsoftmax.core.ops import Array, Index
-from mpsoftmax.core.options import Options
-from mpsoftmax.core.passes import FLOOR, Sums
-from mpsoftmax.core.shard import Shard, in_turn
-
-# Up to this many processes, each takes every shard's report. Beyond it the reports would outweigh
-# the embeddings, so each process merges those of its own rows, and one more exchange follows.
-FEW_PROCESSES = 32
+from mpsoftmax.core.loss import soft_cap
+from mpsoftmax.core.ops import Array
+from mpsoftmax.core.passes import FLOOR
+from mpsoftmax.core.sharded_call import ShardedCall
 
 
-class CallSettings(NamedTuple):
-    options: Options
-    dtype: str  # of the products' operands
-    training: bool
-    embedding_gradient: bool
-    weight_gradient: bool
-    # The integer that chooses the sample, on the host or on the device.
-    key: Index = 0
-    # The margin's running values, which a training call updates in place.
-    margin_state: Array = None
+class RowScores(NamedTuple):
+    """Each has the labels' shape. The plain loss is `softplus(others - target)`.
+
+    An ignored row has 0, -1e30 and 0, so that it has no loss and is not counted as right.
+    """
+
+    target: Array  # the label's logit, scaled but without the margin
+    others: Array  # the log-sum-exp of all other logits
+    highest: Array  # the largest other logit before any filtering; it has no gradient
 
 
-class Report(NamedTuple):
-    """The (B,) columns that a shard sends, or that all shards' merge to."""
+def scores_and_gradients(call: ShardedCall) -> tuple[Array, Array]:
+    """The (B, 3) columns of `RowScores` and, if asked for, this process's (b, 2, D) gradients.
 
-    others: Array
-    counted: Array  # 1 if a shard owns the row's label; else the row is ignored
-    target: Array
-    # With label smoothing: the sum of all logits, and their number.
-    logit_sum: Array = None
-    class_count: Array = None
-
-
-class ShardedCall:
-    """One call over this process's shards. `inputs` has the global batch for each of them."""
-
-    def __init__(
-        self,
-        shards: Sequence[Shard],
-        exchange: Exchange,
-        inputs: Sequence[tuple[Array, Index]],
-        settings: CallSettings,
-    ) -> None:
-        self.shards, self.exchange, self.settings = shards, exchange, settings
-        self.ops, self.embeddings = exchange.ops, inputs[0][0]
-        key = settings.key if settings.training and settings.options.sample_rate < 1 else None
-        self.forwards = [shard.new_pass(settings.options, settings.dtype) for shard in shards]
-        for shard, forward, batch in zip(shards, self.forwards, inputs, strict=True):
-            shard.engine.prepare(forward, *batch, key)
-        wanted = (settings.embedding_gradient, settings.weight_gradient)
-        self._parts = [(s.engine, f, Sums(*wanted)) for s, f in zip(shards, self.forwards)]
-
-    def scan(self) -> Array:
-        """The (S, B, k) reports of all shards. One small exchange."""
-        in_turn(engine.scan(forward, sums) for engine, forward, sums in self._parts)
-        reports, exchange = [sums.report for _, _, sums in self._parts], self.exchange
-        if exchange.processes <= FEW_PROCESSES:
-            return exchange.gather(reports)
-        merged = [column for column in self.merge(exchange.collect(reports)) if column is not None]
-        return self.ops.stack(exchange.share(self.ops.columns(merged))[:1])
-
-    def merge(self, reports: Array) -> Report:
-        ops = self.ops
-        parts = ops.clip(ops.split_columns(reports)[0], FLOOR, math.inf)
-        top = ops.column_max(parts)
-        others = ops.log(ops.column_sum(ops.exp(parts - top.reshape((1, -1))))) + top
-        return Report(others, *ops.split_columns(ops.column_sum(reports))[1:])
-
-    def record(self, others: Array, slopes: Array) -> None:
-        """Give every forward pass what its gradients need."""
-        for shard, forward in zip(self.shards, self.forwards):
-            forward.others, forward.slopes = shard.ops.fetch(others), shard.ops.fetch(slopes)
-
-    def embedding_gradient(self) -> Array:
-        """(b, D), for this process's rows. One exchange of (B, D) arrays."""
-        parts = [engine.embedding_gradient(f, sums, f.slopes) for engine, f, sums in self._parts]
-        return self.exchange.total(parts)
+    Those are of each row's `target` and `others`, so the backward pass only has to combine them.
+    """
+    ops, settings, report = call.ops, call.settings, call.merge(call.scan())
+    target, highest, counted = report.target, report.highest, report.counted
+    target_slope = counted
+    if (cap := settings.options.softcap) is not None:
+        if settings.embedding_gradient or settings.weight_gradient:
+            _, (slope,) = ops.differentiate(lambda z: soft_cap(ops, z, cap), [target])
+            target_slope = slope * counted
+        target, highest = soft_cap(ops, target, cap), soft_cap(ops, highest, cap)
+    others = report.others * counted + (1 - counted) * FLOOR
+    values = ops.columns([target, others, ops.clip(highest, FLOOR, math.inf) * counted])
+    call.record(report.others, ops.columns([target_slope, counted]))
+    return values, call.score_gradients() if settings.embedding_gradient else None

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.engine import Engine
-from mpsoftmax.core.ops import Array, Ops
+from mpsoftmax.core.ops import Array, Ops, as_rows
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.passes import ForwardPass
 
@@ -25,7 +25,7 @@ class Shard:
     bias: Array = None
 
     def new_pass(self, options: Options, dtype: str) -> ForwardPass:
-        return ForwardPass(options, dtype, self.classes, self.weight, self.bias)
+        return ForwardPass(options, dtype, self.classes, as_rows(self.weight), self.bias)
 
 
 def in_turn(loops: Iterable[Iterator[None]]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -37,3 +37,15 @@ def together(team: Team, action: Callable[[], T]) -> T:
             kind, message = failure
             raise kind(f"on rank {rank}: {message}")
     return result
+
+
+def require_same(team: Team, settings: Mapping[str, Any]) -> None:
+    """Every process raises if one of these differs between them."""
+    first, *others = team.allgather(dict(settings))
+    for rank, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            if first.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"{name} must be the same in every process, and is {first.get(name)} on "
+                    f"rank 0 but {theirs.get(name)} on rank {rank}"
+                )

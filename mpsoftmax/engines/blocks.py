@@ -13,9 +13,12 @@ from mpsoftmax.core.passes import BackwardPass, Gradient
 class Exponentials(NamedTuple):
     """One block's `exp(logit - shift)`, with zeros at the targets."""
 
-    values: Array  # (rows, B), in the products' type
-    total: Array  # (B,) their sum
+    # (rows, B) in the products' type, each times its logit's slope for the product of that row.
+    # The slope is 1, but for sub-centres, filtering, soft-capping and CurricularFace.
+    values: Array
+    total: Array  # (B,) the sum, without the slopes
     shift: Array  # (B,), or None where the logits are small enough to need none
+    highest: Array = None  # (B,) the largest logit, if the pass `finds_highest`
 
 
 class ExtraTerms:
@@ -43,8 +46,13 @@ class ExtraTerms:
         return self._ops.index_concat([forward.targets for forward in self.forwards])
 
     @cached_property
+    def centers(self) -> Array:
+        centers = [forward.batch.centers for forward in self.forwards]
+        return None if centers[0] is None else self._ops.concat(centers)
+
+    @cached_property
     def target_slopes(self) -> Array:
-        """Row `targets[i]` of the gradient gains `x[i]` times `target_slopes[i]`."""
+        """Row `targets[i]` of the gradient (or of its closest centre) gains `x[i]` times this."""
         return self._ops.concat([slopes[0] for slopes in self.slopes])
 
     @cached_property

@@ -66,13 +66,14 @@ class BlockwiseEngine(ABC):
         """Add the extra terms to each float32 product and undo the normalisation, in place."""
 
     def prepare(self, forward: ForwardPass, embeddings: Array, labels: Index, key: Index) -> None:
-        options, classes = forward.options, forward.classes
+        options, classes, centers = forward.options, forward.classes, forward.options.sub_centers
         if key is not None:
             rows = local_rows(self.ops, labels, classes, options.ignore_index)
-            forward.sample = draw_sample(self.ops, rows, classes, options.sample_rate, key)
+            sample = draw_sample(self.ops, rows, classes, options.sample_rate, key)
+            forward.sample = sample.with_centers(self.ops, centers)
         size = (forward.weight if forward.sample is None else forward.sample.rows).shape[0]
         block_size = self.block_size(embeddings.shape[0], options, forward.dtype)
-        forward.blocks = blocks_of(range(size), block_size)
+        forward.blocks = blocks_of(range(size), max(1, block_size // centers) * centers)
         forward.batch = self.batch(forward, embeddings, labels)
 
     def scan(self, forward: ForwardPass, sums: Sums) -> Iterator[None]:
@@ -86,11 +87,13 @@ class BlockwiseEngine(ABC):
                 out, forward.kept[block] = lease.array, lease
             rows, first = self.class_rows(forward, block, space), sums.total is None
             forward.shifts[block] = sums.shift
-            values, total, shift = self.exponentials(forward, block, rows, out, space)
+            values, total, shift, highest = self.exponentials(forward, block, rows, out, space)
             if sums.shift is not None:
                 self.raise_shift(sums, shift)
             sums.total = total if first else sums.total + total
             sums.shift = forward.shifts[block] = shift
+            if highest is not None:
+                sums.highest = highest if first else self.ops.maximum(sums.highest, highest)
             if sums.for_embeddings:
                 earlier = sums.weighted_rows
                 sums.weighted_rows = self.ops.matmul(values, rows, earlier, flip="a", add=not first)
@@ -115,20 +118,25 @@ class BlockwiseEngine(ABC):
             in_use = forward.in_use(range(size))
             count = ops.full(others.shape, 0) + (size if in_use is None else in_use.sum())
             columns += [ops.row_dot(batch.x, sums.rows.reshape((1, -1))) + sums.biases, count]
-        return ops.columns(columns)
+        return ops.columns(columns if sums.highest is None else [*columns, sums.highest])
 
     def logits(self, forward: ForwardPass) -> Iterator[tuple[range, Array]]:
         space = Workspace(self.matrix)
         for block in forward.blocks:
             rows = self.class_rows(forward, block, space)
             out = space.get("logits", block, forward.batch.x.shape[0])
-            yield block, self._block_logits(forward, block, rows, out)
+            yield block, self._block_logits(forward, block, rows, out)[0]
 
-    def _block_logits(self, forward: ForwardPass, block: range, rows: Array, out: Array) -> Array:
+    def _block_logits(
+        self, forward: ForwardPass, block: range, rows: Array, out: Array
+    ) -> tuple[Array, Array]:
+        """(classes, B), and with sub-centres a (classes, K, B) mask of those that gave them."""
         self.ops.matmul(rows, forward.batch.operand, out, flip="b")
         if (offsets := forward.offsets(self.ops, block)) is not None:
             out += offsets.reshape((-1, 1))
-        return out
+        if (centers := forward.options.sub_centers) == 1:
+            return out, None
+        return self.ops.best_of(out.reshape((-1, centers, out.shape[1])))
 
     def fused_loss(
         self, reports: Array, margin: FusedMargin, scale: float

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import shutil
+import sysconfig
+import warnings
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -29,13 +34,32 @@ def triton_obstacle(device: torch.device) -> str | None:
         return f"it needs an NVIDIA GPU, and the head is on {device}"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"it needs compute capability 8.0, which {torch.cuda.get_device_name(device)} lacks"
+    return _build_obstacle()
+
+
+@cache
+def _build_obstacle() -> str | None:
+    """Triton builds a small C extension to launch each kernel."""
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "it needs a C compiler, and found neither gcc nor clang, nor one named by CC"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").is_file():
+        return "it needs Python's C headers (on Debian or Ubuntu: apt install python3-dev)"
     return None
+
+
+@cache
+def _say_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def engine_name(requested: str, device: torch.device) -> str:
     if requested != "auto":
         return requested
-    return "triton" if device.type == "cuda" and triton_obstacle(device) is None else "native"
+    if device.type != "cuda":
+        return "native"
+    if (obstacle := triton_obstacle(device)) is not None and obstacle == _build_obstacle():
+        _say_once(f"the head uses its slower native engine, since Triton cannot run: {obstacle}")
+    return "triton" if obstacle is None else "native"
 
 
 def make_shard(

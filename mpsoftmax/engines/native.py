@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from mpsoftmax.core.engine import BlockGradients
-from mpsoftmax.core.ops import Array, Index
+from mpsoftmax.core.ops import Array, Index, Ops
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.passes import FLOOR, Batch, ForwardPass, Sums
 from mpsoftmax.core.sampling import local_rows
@@ -27,18 +27,29 @@ class NativeEngine(BlockwiseEngine):
             x, factors = ops.unit_rows(x)
             factors = factors * options.scale
         x = x * options.scale
-        rows = local_rows(ops, labels, forward.classes, options.ignore_index)
+        classes = local_rows(ops, labels, forward.classes, options.ignore_index)
+        rows = classes if options.sub_centers == 1 else (classes * options.sub_centers).clip(-1)
         # Labels from elsewhere read any row that takes part, and multiply it by zero.
         readable = rows.clip(0) if sample is None else ops.xp.where(rows < 0, sample.rows[:1], rows)
-        owned, vectors = ops.floats(rows >= 0), ops.take(forward.weight, readable)
-        if options.unit_weights:
-            vectors, _ = ops.unit_rows(vectors)
+        owned, (vectors, centers) = ops.floats(rows >= 0), self._target_rows(forward, readable, x)
         target = ops.row_dot(ops.scale_rows(vectors, owned, vectors), x)
         if forward.bias is not None:
             target = target + ops.take(forward.bias, readable) * owned
         narrow = forward.dtype != "float32"
         operand = ops.copy(x, ops.empty(x.shape, forward.dtype)) if narrow else x
-        return Batch(x, operand, factors, rows, owned, target, vectors)
+        return Batch(x, operand, factors, rows, owned, target, vectors, centers)
+
+    def _target_rows(self, forward: ForwardPass, rows: Index, x: Array) -> tuple[Array, Array]:
+        """(B, D): each label's closest centre, and with several a (B, K) mask of which it is."""
+        ops, options = self.ops, forward.options
+        candidates = [ops.take(forward.weight, rows + k) for k in range(options.sub_centers)]
+        if options.unit_weights:
+            candidates = [ops.unit_rows(candidate)[0] for candidate in candidates]
+        if len(candidates) == 1:
+            return candidates[0], None
+        logits = ops.columns([ops.row_dot(candidate, x) for candidate in candidates])
+        closest = ops.best_of(logits.reshape((*logits.shape, 1)))[1].reshape(logits.shape)
+        return sum(map(ops.scale_rows, candidates, ops.split_columns(closest))), closest
 
     def class_rows(self, forward: ForwardPass, block: range, space: Workspace) -> Array:
         options, rows = forward.options, self._weight_rows(forward, block, space)
@@ -57,17 +68,25 @@ class NativeEngine(BlockwiseEngine):
     def exponentials(
         self, forward: ForwardPass, block: range, rows: Array, out: Array, space: Workspace
     ) -> Exponentials:
-        ops, shift = self.ops, None
-        logits = out if forward.dtype == "float32" else space.get("logits", block, out.shape[1])
-        self._block_logits(forward, block, rows, logits)
-        ops.hide(logits, forward.targets - block.start)
+        ops, shift, centers = self.ops, None, forward.options.sub_centers
+        wide = out if forward.dtype == "float32" else space.get("logits", block, out.shape[1])
+        logits, closest = self._block_logits(forward, block, rows, wide)
+        ops.hide(logits, (forward.targets - block.start) // centers)
+        highest = ops.column_max(logits) if forward.finds_highest else None
+        logits, slopes = _logit_function(ops, forward, logits)
         if forward.shifted:
             shift = ops.clip(ops.column_max(logits), FLOOR, math.inf) - forward.peak
             if (least := forward.shifts.get(block)) is not None:
                 shift = ops.maximum(shift, least)
             logits -= shift.reshape((1, -1))
-        ops.exp(logits, out)
-        return Exponentials(out, ops.column_sum(out), shift)
+        values = ops.exp(logits, out if slopes is None and closest is None else logits)
+        total = ops.column_sum(values)
+        if slopes is not None:
+            values *= slopes
+        if closest is not None:
+            closest *= values.reshape((-1, 1, out.shape[1]))
+            values = closest.reshape(out.shape)
+        return Exponentials(out if values is out else ops.copy(values, out), total, shift, highest)
 
     def raise_shift(self, sums: Sums, shift: Array) -> None:
         factors = self.ops.exp(sums.shift - shift)
@@ -97,10 +116,16 @@ class NativeEngine(BlockwiseEngine):
 
     def finish_gradient(self, terms: ExtraTerms, products: BlockGradients) -> BlockGradients:
         ops, lead, space = self.ops, terms.lead, Workspace(self.matrix)
-        target_terms = ops.scale_rows(terms.x, terms.target_slopes)
+        shares = [terms.target_slopes]
+        if terms.centers is not None:
+            shares = [terms.target_slopes * closest for closest in ops.split_columns(terms.centers)]
+        target_terms = ops.concat([ops.scale_rows(terms.x, share) for share in shares])
+        targets = ops.index_concat(
+            [ops.xp.where(terms.targets < 0, -1, terms.targets + k) for k in range(len(shares))]
+        )
         for block, gradient in products:
             out = gradient.weight
-            ops.add_rows(out, terms.targets - block.start, target_terms)
+            ops.add_rows(out, targets - block.start, target_terms)
             if terms.smoothing is not None:
                 terms.add_smoothing(out, block, terms.smoothing.weight)
             if lead.options.unit_weights:
@@ -109,3 +134,20 @@ class NativeEngine(BlockwiseEngine):
                 ops.add_scaled_rows(out, rows, -radial * inverse * inverse)
                 ops.scale_rows(out, inverse, out)
             yield block, gradient
+
+
+def _logit_function(ops: Ops, forward: ForwardPass, logits: Array) -> tuple[Array, Array]:
+    """What becomes of each non-target logit, and its slope or None. Minus infinity must stay."""
+    options = forward.options
+    if (cap := options.softcap) is not None:
+        ratio = ops.tanh(logits / cap)
+        return ops.where(logits == -math.inf, logits, ratio * cap), 1 - ratio * ratio
+    if options.interclass_threshold is not None:
+        dropped = logits > options.interclass_threshold * options.scale
+        return ops.where(dropped, logits * 0, logits), dropped == 0
+    if forward.curriculum is not None:
+        threshold, mean = (row.reshape((1, -1)) for row in ops.split_columns(forward.curriculum))
+        hard, cosine = logits > threshold, ops.clip(logits, FLOOR, math.inf) / options.scale
+        factor = mean + cosine
+        return ops.where(hard, logits * factor, logits), (factor + cosine - 1) * hard + 1
+    return logits, None

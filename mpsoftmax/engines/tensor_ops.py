@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,23 @@ from mpsoftmax.core.partition import classes_per_block
 _BLOCK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
 
 
+@cache
+def _has_wide_product(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether half-precision operands can give a float32 result. Bfloat16 needs Ampere for it."""
+    if device.type != "cuda":
+        return False
+    return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 class TensorOps:
     xp: Any = torch
     pools_memory = True
 
     where: Any = staticmethod(torch.where)
     cos = staticmethod(torch.cos)
+    sin = staticmethod(torch.sin)
+    tanh = staticmethod(torch.tanh)
+    stop_gradient = staticmethod(torch.detach)
     arccos = staticmethod(torch.arccos)
     log = staticmethod(torch.log)
     softplus = staticmethod(torch.nn.functional.softplus)
@@ -35,15 +47,15 @@ class TensorOps:
         self.device = device
 
     def differentiate(
-        self, function: Callable[..., Tensor], inputs: Sequence[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor | None]
+    ) -> tuple[Tensor, list[Tensor | None]]:
         # This small graph is no part of the caller's, so activation checkpointing must not see it.
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with torch.enable_grad(), unhooked, torch.autograd.set_multithreading_enabled(False):
-            leaves = [a.detach().requires_grad_() for a in inputs]
+            leaves = [None if a is None else a.detach().requires_grad_() for a in inputs]
             value = function(*leaves)
-            slopes = torch.autograd.grad(value.sum(), leaves, materialize_grads=True)
-        return value.detach(), list(slopes)
+            value.sum().backward()
+        return value.detach(), [None if leaf is None else leaf.grad for leaf in leaves]
 
     def free_bytes(self) -> int:
         if self.device.type != "cuda":
@@ -114,6 +126,10 @@ class TensorOps:
     def column_max(self, a: Tensor) -> Tensor:
         return a.amax(0)
 
+    def best_of(self, a: Tensor) -> tuple[Tensor, Tensor]:
+        best, places = a.max(1, keepdim=True)
+        return best[:, 0], torch.zeros_like(a).scatter_(1, places, 1)
+
     def column_sum(self, a: Tensor) -> Tensor:
         return a.sum(0, dtype=torch.float32)
 
@@ -140,9 +156,8 @@ class TensorOps:
             out = self.empty((a.shape[0], b.shape[1]))
         if a.dtype == out.dtype:
             return torch.addmm(out, a, b, beta=int(add), alpha=alpha, out=out)
-        if self.device.type == "cuda":
+        if _has_wide_product(self.device, a.dtype):
             return torch.addmm(out, a, b, out.dtype, beta=int(add), alpha=alpha, out=out)
-        # Only CUDA has half-precision products with a float32 result.
         return torch.addmm(out, a.float(), b.float(), beta=int(add), alpha=alpha, out=out)
 
     def take(self, a: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mpsoftmax.core.ops import as_rows
+
 
 @dataclass(frozen=True)
 class SGD:
@@ -76,7 +78,7 @@ class TensorUpdate:
     def apply(self, w: Tensor, gradient: Tensor, rows: slice | Tensor) -> None:
         """Step `w[rows]`, overwriting `gradient`. A row may repeat with the same gradient."""
         gradient.mul_(self.scale).masked_fill_(self.enabled == 0, 0)
-        arrays = [w, *self.state]
+        arrays = [as_rows(array) for array in (w, *self.state)]
         parts = [array[rows] if array.ndim else array for array in arrays]
         self.rule.apply(parts[0], gradient, parts[1:], self.lr, self.enabled.float())
         if isinstance(rows, Tensor):

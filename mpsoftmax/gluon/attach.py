@@ -9,13 +9,15 @@ from mpsoftmax.gluon.compat import mx
 
 
 def with_gradient(x: Any, gradient: Any) -> Any:
-    """A number for each row of `x`, whose gradient for that row is the row of `gradient`.
+    """(b,) or (b, k) numbers whose gradients for the rows of `x` are the (b, [k,] D) `gradient`.
 
     The caller may overwrite both the result and `gradient` before the backward pass.
     `autograd.Function` would lose `grad_req="add"`, and fails on a frozen trunk.
     """
     # MXNet runs a backward pass in bulks of operators, and a copy ends one. So the head can read
     # its upstream factors without waiting for the embeddings' gradient and the trunk's.
+    if gradient.ndim == 3:
+        return mx.nd.sum(mx.nd.broadcast_mul(x.expand_dims(1), gradient), axis=2).copy()
     return mx.nd.sum(mx.nd.elemwise_mul(x, gradient), axis=1).copy()
 
 

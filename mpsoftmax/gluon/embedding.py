@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mpsoftmax.core.checks import Classes
-from mpsoftmax.core.lookup import look_up
+from mpsoftmax.core.lookup import check_tied, look_up
 from mpsoftmax.core.passes import LookupPass
 from mpsoftmax.core.team import together
 from mpsoftmax.gluon import attach, inputs
@@ -23,6 +23,7 @@ class ShardedEmbedding(mx.gluon.Block):
         super().__init__(prefix=prefix)
         if not isinstance(head, ShardedSoftmaxHead):
             raise TypeError(f"head must be a ShardedSoftmaxHead, not a {type(head).__name__}")
+        check_tied(head._options)
         self._store = head._store
 
     def forward(self, tokens: Any) -> Any:

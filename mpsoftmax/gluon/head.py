@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
+from mpsoftmax.core.arguments import Argument, HeadArguments
 from mpsoftmax.core.checkpoint import PathLike
-from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.loss import losses_and_gradient
 from mpsoftmax.core.margins import Margin
 from mpsoftmax.core.matrix import ClassMatrix
 from mpsoftmax.core.options import Options, dtype_name
+from mpsoftmax.core.partition import as_slice, consecutive
 from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.predict import checked_k, predict
-from mpsoftmax.core.scores import CallSettings, ShardedCall
+from mpsoftmax.core.scores import RowScores, scores_and_gradients
+from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
 from mpsoftmax.core.team import together
 from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
@@ -29,7 +32,7 @@ from mpsoftmax.gluon.store import ShardStore
 from mpsoftmax.gluon.symbol import SymbolForm
 
 
-class ShardedSoftmaxHead(mx.gluon.Block):
+class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
     """A last layer and its cross-entropy, with the classes split over the contexts in `ctx`.
 
     It takes and returns one array per context, or bare arrays if there is one context. With `comm`,
@@ -45,6 +48,11 @@ class ShardedSoftmaxHead(mx.gluon.Block):
     [(4,), (4,)]
     """
 
+    in_units = Argument("width")
+    use_bias = Argument("bias")
+    ctx = Argument("_contexts")
+    comm = Argument("_comm")
+
     def __init__(
         self,
         num_classes: int,
@@ -57,6 +65,9 @@ class ShardedSoftmaxHead(mx.gluon.Block):
         sample_rate: float = 1.0,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
+        sub_centers: int = 1,
+        interclass_threshold: float | None = None,
+        softcap: float | None = None,
         engine: str = "auto",
         compute_dtype: Any = None,
         memory_budget: int | None = None,
@@ -66,24 +77,23 @@ class ShardedSoftmaxHead(mx.gluon.Block):
     ) -> None:
         super().__init__(prefix=prefix)
         team = Processes.of(comm).during("ShardedSoftmaxHead()")
-        arguments = (
-            num_classes, in_units, margin, bool(use_bias), normalize_embeddings, sample_rate,
-            ignore_index, label_smoothing, engine, compute_dtype, memory_budget, seed,
-        )  # fmt: skip
-        self._options, self._contexts = together(
-            team, lambda: (Options(*arguments), inputs.contexts_of(ctx))
+        shape = (num_classes, in_units, margin, bool(use_bias), normalize_embeddings)
+        loss = (sample_rate, ignore_index, label_smoothing)
+        running = (engine, compute_dtype, memory_budget, seed)
+        logits = (sub_centers, interclass_threshold, softcap)
+        options, self._contexts = together(
+            team, lambda: (Options(*shape, *loss, *running, *logits), inputs.contexts_of(ctx))
         )
-        options = self._options
-        team.require_same(vars(options) | {"memory_budget": None})
-        if self.engine == "native" and options.compute_dtype == "bfloat16":
+        team.require_same(options.shared_settings)
+        if options.engine != "triton" and options.compute_dtype == "bfloat16":
             raise ValueError(
                 "compute_dtype='bfloat16' needs engine='triton': MXNet has no such product"
             )
-        self.num_classes, self.in_units = options.num_classes, options.width
         self._store = ShardStore(options, self._contexts, self.prefix, team)
         self._symbol_form = SymbolForm(self._store, self.prefix)
         # What `save_parameters` writes, under these names.
-        self._saved: dict[str, Any] = {"weight": self._add_parameters("weight", options.width)}
+        self._saved: dict[str, Any] = {}
+        self._saved["weight"] = self._add_parameters("weight", *options.class_shape)
         if options.bias:
             self._saved["bias"] = self._add_parameters("bias")
         if state := options.margin_state:
@@ -99,61 +109,111 @@ class ShardedSoftmaxHead(mx.gluon.Block):
         return WholeParameter([holder.parameters[role] for holder in self._store.holders])
 
     @property
+    def _options(self) -> Options:
+        return self._store.options
+
+    @property
+    def _comm(self) -> Any:
+        return self._store.processes.comm
+
+    def _assign(self, options: Options) -> None:
+        self._store.assign(options)
+
+    @property
     def engine(self) -> str:
         """`"native"` or `"triton"`."""
         return "triton" if self._options.engine == "triton" else "native"
 
     def forward(self, embeddings: Any, labels: Any) -> Any:
         """Each sample's loss, for (..., D) embeddings and (...) labels on each context."""
-        team, ours = (
-            self._store.processes.during("the head's call"),
-            (self._contexts, self._options),
-        )
+        xs, losses = self._call(embeddings, labels, for_scores=False)
+        losses = attach.shaped(losses, [(x.shape[:-1], x.context) for x in xs])
+        return losses if isinstance(embeddings, list | tuple) else losses[0]
+
+    def scores(self, embeddings: Any, labels: Any) -> Any:
+        """A `RowScores` for each context: what a loss of your own needs, without the margin."""
+        xs, tables = self._call(embeddings, labels, for_scores=True)
+        columns = [table.split(3, axis=1, squeeze_axis=True) for table in tables]
+        layout = [(x.shape[:-1], x.context) for x in xs]
+        fields = [attach.shaped([parts[k] for parts in columns], layout) for k in range(3)]
+        scores = [RowScores(*parts) for parts in zip(*fields)]
+        return scores if isinstance(embeddings, list | tuple) else scores[0]
+
+    def _call(self, embeddings: Any, labels: Any, for_scores: bool) -> tuple[list[Any], list[Any]]:
+        """The checked embeddings, and (b,) losses or (b, 3) scores for those that have rows."""
+        store, options = self._store, self._options
+        team = store.processes.during("the head's scores" if for_scores else "the head's call")
+        ours = (self._contexts, options)
         xs = together(team, lambda: inputs.embedding_parts(embeddings, *ours))
         with mx.autograd.pause():
             mine = together(team, lambda: inputs.host_labels(labels, xs, *ours))
-        everyone, exchange = self._store.whole_batch(mine, xs, team)
+        everyone, exchange = store.whole_batch(mine, xs, team)
+        if not len(everyone):
+            return xs, []
         # Under `record`, these casts and reshapes carry the gradient back.
         flat = [self._rows(x) for x in xs if x.size]
-        outputs = self._losses(flat, everyone, self._dtype(xs), exchange) if len(everyone) else []
-        losses = attach.shaped(outputs, [(x.shape[:-1], x.context) for x in xs])
-        return losses if isinstance(embeddings, list | tuple) else losses[0]
-
-    def _losses(
-        self, xs: list[Any], labels: np.ndarray, dtype: str, exchange: Exchange
-    ) -> list[Any]:
-        store, parts = self._store, [(len(x), x.context) for x in xs]
         recording, training = mx.autograd.is_recording(), mx.autograd.is_training()
-        learning = recording and store.grad_req() != "null"
         with mx.autograd.pause():
-            if learning:
-                store.begin_call()
-            state = self._options.margin_state
-            if store.monitor is not None and training and state:
-                store.monitor.remember(self._saved[state.name])
-            shards, key = store.shards(), store.sampling().next_key(training)
-            settings = CallSettings(
-                self._options, dtype, training, recording, learning, key, self._margin_state()
-            )
-            embeddings = exchange.share(store.to_engine(xs, (self.in_units,)))
-            batches = [(x, shard.ops.index(labels)) for x, shard in zip(embeddings, shards)]
+            settings = self._settings(self._dtype(xs), recording, training, for_scores)
+            shards, whole = store.shards(), exchange.share(store.to_engine(flat, (self.in_units,)))
+            batches = [(x, shard.ops.index(everyone)) for x, shard in zip(whole, shards)]
             call = ShardedCall(shards, exchange, batches, settings)
-            values, gradient = losses_and_gradient(call)
-            values, forwards = exchange.own_rows(values), call.forwards
+            values, gradient = (scores_and_gradients if for_scores else losses_and_gradient)(call)
+            values = exchange.own_rows(values)
             if not recording:
-                return store.scatter(values, parts)
-            gradients = [mx.nd.zeros(x.shape, x.context) for x in xs]
-        # The graph is recorded while the devices compute, and gets its values afterwards.
-        losses = [attach.with_gradient(*part) for part in zip(xs, gradients, strict=True)]
+                return xs, store.scatter(values, [(len(x), x.context) for x in flat])
+        if for_scores:
+            return xs, self._attach_scores(call, flat, (values, gradient), mine)
+        return xs, self._attach(call, flat, values, gradient)
+
+    def _settings(
+        self, dtype: str, recording: bool, training: bool, for_scores: bool
+    ) -> CallSettings:
+        store, state = self._store, self._options.margin_state
+        learning, tracking = recording and store.grad_req() != "null", training and not for_scores
         if learning:
-            losses = store.record(
-                losses, (), exchange, lambda s, up: BackwardPass(forwards[s], up.reshape((-1, 1)))
-            )
+            store.begin_call()
+        if store.monitor is not None and tracking and state:
+            store.monitor.remember(self._saved[state.name])
+        key = store.sampling().next_key() if training else None
+        rest = (key, self._margin_state(), tracking, for_scores)
+        return CallSettings(self._options, dtype, recording, learning, *rest)
+
+    def _attach(self, call: ShardedCall, xs: list[Any], values: Any, gradient: Any) -> list[Any]:
+        """The engine's (b,) or (b, 2) values as part of autograd's graph, on each context."""
+        store, forwards, row_shape = self._store, call.forwards, tuple(values.shape[1:])
         with mx.autograd.pause():
-            store.write((gradient, gradients), (values, losses))
+            gradients = [mx.nd.zeros((len(x), *row_shape, x.shape[1]), x.context) for x in xs]
+        # The graph is recorded while the devices compute, and gets its values afterwards.
+        outputs = [attach.with_gradient(*part) for part in zip(xs, gradients, strict=True)]
+
+        def make_pass(shard: int, upstream: Any) -> BackwardPass:
+            return BackwardPass(forwards[shard], upstream.reshape((upstream.shape[0], -1)))
+
+        if call.settings.weight_gradient:
+            outputs = store.record(outputs, row_shape, call.exchange, make_pass)
+        with mx.autograd.pause():
+            store.write((gradient, gradients), (values, outputs))
             if store.monitor is not None:
-                store.monitor.note_call(xs, losses)
-        return losses
+                # The -1e30 of an ignored row's `others` is no overflow.
+                finite = [a.clip(-1e9, math.inf) for a in outputs] if row_shape else outputs
+                store.monitor.note_call(xs, finite)
+        return outputs
+
+    def _attach_scores(
+        self, call: ShardedCall, xs: list[Any], results: tuple[Any, Any], labels: np.ndarray
+    ) -> list[Any]:
+        (values, gradient), tables = results, []
+        pairs = self._attach(call, xs, values[:, :2], gradient)
+        with mx.autograd.pause():
+            constants = self._store.scatter(values, [(len(x), x.context) for x in xs])
+        for pair, constant, rows in zip(pairs, constants, consecutive(map(len, xs))):
+            table = mx.nd.concat(pair, constant[:, 2:], dim=1)
+            if not (counted := labels[as_slice(rows)] != self.ignore_index).all():
+                # Unlike a factor of 0, this also stops a NaN that a loss makes of an ignored row.
+                table = mx.nd.where(mx.nd.array(counted, table.context), table, constant)
+            tables.append(table)
+        return tables
 
     def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
         """The `k` best classes of each row and their logits, without the margin."""
@@ -195,7 +255,7 @@ class ShardedSoftmaxHead(mx.gluon.Block):
         return self._symbol_form.group2ctxs()
 
     def get_weight(self) -> np.ndarray:
-        """The whole (C, D) matrix, on the host."""
+        """The whole (C, D) matrix, or (C, K, D) with sub-centres, on the host."""
         return self._matrix("get_weight").get("weight")
 
     def set_weight(self, weight: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpsoftmax.core.budget import MemoryBudget
-from mpsoftmax.core.ops import Array
+from mpsoftmax.core.ops import Array, as_rows
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.passes import Gradient, Pass
 from mpsoftmax.core.queue import PassQueue
@@ -72,6 +72,17 @@ class ShardHolder:
 
     def trainable(self) -> list[Any]:
         return [p for p in self.parameters.values() if p.grad_req != "null"]
+
+    def has_gradient(self) -> bool:
+        flags = (p.array._fresh_grad for p in self.trainable() if p._data is not None)
+        # A stock trainer's step lowers only the flags.
+        return any(flags) if self.stores_gradient else bool(self.queue or self._stored_rows != [])
+
+    def set_sampling(self, sampling: bool) -> None:
+        self.stores_gradient = self.holds_ndarrays and not sampling
+        for parameter in self.parameters.values():
+            if parameter._data is not None:
+                parameter._init_grad()
 
     def forget(self) -> None:
         """Drop the backward passes that wait here, and a gradient stored only on request."""
@@ -140,7 +151,7 @@ class ShardHolder:
             self.expose_gradient()
             if self._stored_rows:
                 rows = np.unique(np.concatenate(self._stored_rows))
-                return rows, {p.role: ops.take(p._grad[0], rows) for p in trainable}
+                return rows, {p.role: ops.take(as_rows(p._grad[0]), rows) for p in trainable}
         return None, {p.role: p._grad[0] for p in trainable}
 
     def squared_norm(self, roles: list[str]) -> Any:

@@ -37,6 +37,15 @@ class ElementwiseOps:
     def cos(self, a: Array) -> Array:
         return a.cos()
 
+    def sin(self, a: Array) -> Array:
+        return a.sin()
+
+    def tanh(self, a: Array) -> Array:
+        return a.tanh()
+
+    def stop_gradient(self, a: Array) -> Array:
+        return self._f.stop_gradient(a)
+
     def arccos(self, a: Array) -> Array:
         return a.arccos()
 
@@ -76,13 +85,14 @@ class NDArrayOps(ElementwiseOps):
     def differentiate(
         self, function: Callable[..., Array], inputs: Sequence[Array]
     ) -> tuple[Array, list[Array]]:
-        leaves = [a.detach() for a in inputs]
+        leaves = [None if a is None else a.detach() for a in inputs]
         for leaf in leaves:
-            leaf.attach_grad()
+            if leaf is not None:
+                leaf.attach_grad()
         with mx.autograd.record(train_mode=False):
             value = function(*leaves)
         value.backward(train_mode=False)
-        return value.detach(), [leaf.grad for leaf in leaves]
+        return value.detach(), [None if leaf is None else leaf.grad for leaf in leaves]
 
     def free_bytes(self) -> int:
         if self.ctx.device_type == "gpu":
@@ -149,6 +159,10 @@ class NDArrayOps(ElementwiseOps):
 
     def column_max(self, a: Array) -> Array:
         return nd.max(a, axis=0)
+
+    def best_of(self, a: Array) -> tuple[Array, Array]:
+        centers = nd.arange(a.shape[1], ctx=self.ctx).reshape((1, -1, 1))
+        return nd.max(a, axis=1), nd.argmax(a, axis=1, keepdims=True) == centers
 
     def _ones_of(self, size: int) -> Array:
         if self._ones is None or len(self._ones) < size:

@@ -91,7 +91,11 @@ class ShardParameter(mx.gluon.Parameter):
             self.array[:] = 0
         elif self.role == "weight" and (spread := _spread(init, self.store.options)):
             seed = self.store.sampling().seed
-            fill(shard, self.array, random_rows(seed, shard.classes, self.shape[1], *spread))
+            fill(
+                shard,
+                self.array,
+                random_rows(seed, shard.classes, math.prod(self.shape[1:]), *spread),
+            )
         else:
             values = mx.nd.zeros(self.shape)
             init._init_weight(mx.init.InitDesc(self.name), values)

@@ -11,6 +11,7 @@ import numpy as np
 from mpsoftmax.core.exchange import LocalExchange
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.partition import as_slice, consecutive
+from mpsoftmax.core.team import require_same
 from mpsoftmax.gluon.compat import mx
 
 
@@ -47,14 +48,7 @@ class Processes:
         return list(values)
 
     def require_same(self, settings: Mapping[str, Any]) -> None:
-        first, *others = self.allgather(dict(settings))
-        for rank, theirs in enumerate(others, 1):
-            for name in first | theirs:
-                if first.get(name) != theirs.get(name):
-                    raise ValueError(
-                        f"{name} must be the same in every process, and is {first.get(name)} on "
-                        f"rank 0 but {theirs.get(name)} on rank {rank}"
-                    )
+        require_same(self, settings)
 
     def total(self, parts: Sequence[Any]) -> Any:
         """The sum of every process's small NDArrays. One process alone does not wait for it."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mpsoftmax.core.arguments import ASSIGNABLE
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.ops import Array
@@ -66,7 +67,7 @@ class ShardStore:
         self._sampling = None if options.seed is None else SamplingState(options.seed)
         self._recorded: list[_Recorded] = []
         # A device whose classes would pass the limit holds several shards.
-        rows = (ARRAY_LIMIT - 1) // options.width
+        rows = (ARRAY_LIMIT - 1) // math.prod(options.class_shape)
         numbers = consecutive(processes.allgather(len(contexts)))
         layout = [
             (number, classes)
@@ -92,6 +93,19 @@ class ShardStore:
             holders.append(kind(name, contexts[number], shard, self.options))
         return holders
 
+    def assign(self, options: Options) -> None:
+        """Sampling decides whether the gradient is stored, so that changes only between steps."""
+        if (options.sample_rate < 1) != (self.options.sample_rate < 1):
+            self.collect_passes()
+            if any(holder.has_gradient() for holder in self.holders):
+                raise ValueError(
+                    f"sample_rate cannot go from {self.options.sample_rate} to "
+                    f"{options.sample_rate} while a gradient waits: assign it after the step"
+                )
+            for holder in self.holders:
+                holder.set_sampling(options.sample_rate < 1)
+        self.options = options
+
     def sampling(self) -> SamplingState:
         if self._sampling is None:
             seed = int(mx.nd.random.randint(0, 2**31 - 1).asscalar())
@@ -116,6 +130,7 @@ class ShardStore:
             "autograd.is_recording()": recording,
             "autograd.is_training()": mx.autograd.is_training(),
             "the head's grad_req": recording and self.grad_req(),
+            **{name: getattr(self.options, name) for name in ASSIGNABLE},
         })  # fmt: skip
         for part in parts if recording else ():
             self._had_rows[part.context] = self._had_rows.get(part.context) or part.size > 0

@@ -13,9 +13,10 @@ from typing import Any
 from mpsoftmax.core.initial import DEFAULT_STD
 from mpsoftmax.core.loss import row_losses
 from mpsoftmax.core.margins import MarginInputs
+from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import split_evenly
 from mpsoftmax.core.passes import FLOOR
-from mpsoftmax.core.scores import Report
+from mpsoftmax.core.sharded_call import Report
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.ndarray_ops import ElementwiseOps
 from mpsoftmax.gluon.store import ShardStore
@@ -27,8 +28,12 @@ _FAN_OUT = 4
 
 class SymbolForm:
     def __init__(self, store: ShardStore, prefix: str) -> None:
-        self._holders, self._options, self._prefix = store.holders, store.options, prefix
+        self._store, self._holders, self._prefix = store, store.holders, prefix
         self._ops = ElementwiseOps()
+
+    @property
+    def _options(self) -> Options:
+        return self._store.options
 
     def _group(self, shards: range) -> str:
         return f"{self._prefix}shards{shards.start}to{shards.stop - 1}"
@@ -72,10 +77,11 @@ class SymbolForm:
         for name, value in (("data", data), ("label", label)):
             if not isinstance(value, sym.Symbol):
                 raise TypeError(f"{name} must be a Symbol, not {type(value).__name__}")
-        options = self._options
+        options, margin = self._options, self._options.margin
         lacking = {
+            **dict.fromkeys(options.nonlinear_options.values(), True),
             f"sample_rate={options.sample_rate}": options.sample_rate < 1,
-            type(options.margin).__name__: options.margin_state is not None,
+            type(margin).__name__: margin is not None and (margin._reads_lengths or margin._state),
             "engine='triton'": options.engine == "triton",
         }
         for name, asked in lacking.items():

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mpsoftmax.core.ops import as_rows
 from mpsoftmax.gluon import layerwise
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.holder import ShardHolder
@@ -104,6 +105,8 @@ class ShardUpdater:
             for holder in holders:
                 self._update_holder(holder)
             return
+        # The head's sample_rate may have been assigned since.
+        _check_optimizer(self._optimizer, list(self.indices))
         arrays = defaultdict(list)
         for holder in holders:
             gradients = holder.gradient()[1]
@@ -124,6 +127,7 @@ class ShardUpdater:
         (rows, gradients), ops = holder.gradient(), holder.shard.ops
         for parameter in parameters:
             whole = (parameter.array, self.state(parameter))
+            whole = whole if rows is None else _map_leaves(as_rows, whole)
             weight, state = (
                 whole if rows is None else _map_leaves(lambda a: ops.take(a, rows), whole)
             )

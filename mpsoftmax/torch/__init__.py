@@ -1,6 +1,13 @@
 """The head for PyTorch, with one shard per rank."""
 
-from mpsoftmax.core.margins import AdaFace, ArcFace, CombinedMargin, CosFace
+from mpsoftmax.core.margins import (
+    AdaFace,
+    ArcFace,
+    CombinedMargin,
+    CosFace,
+    CurricularFace,
+    MagFace,
+)
 from mpsoftmax.torch.clip import clip_grad_norm_
 from mpsoftmax.torch.embedding import ShardedEmbedding
 from mpsoftmax.torch.guard import StepGuard
@@ -13,6 +20,8 @@ __all__ = [
     "ArcFace",
     "CombinedMargin",
     "CosFace",
+    "CurricularFace",
+    "MagFace",
     "ShardAdamW",
     "ShardSGD",
     "ShardedEmbedding",

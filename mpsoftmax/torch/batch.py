@@ -1,21 +1,21 @@
-"""The ranks check their inputs and agree on the global batch, all on their hosts."""
+"""The ranks check their inputs, agree on the global batch, and share it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mpsoftmax.core import checks
-from mpsoftmax.core.exchange import Exchange
+from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.options import Options, dtype_name
-from mpsoftmax.core.team import together
+from mpsoftmax.core.team import require_same, together
 from mpsoftmax.torch.collectives import OneRank, Ranks
-from mpsoftmax.torch.deferred import DeferredGradient
-from mpsoftmax.torch.label_check import LabelCheck
 
 
 class LocalBatch(NamedTuple):
@@ -29,27 +29,67 @@ class LocalBatch(NamedTuple):
 
 
 class GlobalBatch(NamedTuple):
-    sizes: list[int]
+    sizes: tuple[int, ...]
     wants_gradient: bool
     float_labels: bool
 
 
-def agree(ranks: Ranks | OneRank, describe: Callable[[], LocalBatch]) -> GlobalBatch:
-    """One small all-gather. If `describe` raises on any rank, every rank raises."""
+@lru_cache(maxsize=16)
+def fingerprint(options: Options) -> int:
+    return zlib.crc32(repr(options.shared_settings).encode())
+
+
+def agree(
+    ranks: Ranks | OneRank, options: Options, describe: Callable[[], LocalBatch]
+) -> GlobalBatch:
+    """One small exchange between the hosts. If `describe` raises on any rank, every rank raises."""
     try:
         mine = describe()
     except (ValueError, TypeError):
         mine = LocalBatch(rows=-1)
-    rows, gradients, floats, modes = zip(*ranks.allgather_numbers(mine), strict=True)
+    everyone = ranks.allgather_numbers([*mine, fingerprint(options)])
+    rows, gradients, floats, modes, fingerprints = zip(*everyone, strict=True)
     if min(rows) < 0:
         together(ranks, describe)
+    if len(set(fingerprints)) > 1:
+        require_same(ranks, options.shared_settings)
     if len(set(modes)) > 1:
         odd = next(rank for rank, mode in enumerate(modes) if mode != modes[0])
         raise ValueError(
-            f"ranks 0 and {odd} call the head differently: train or eval mode, grad mode, frozen "
-            "weights, the reduction and k must be the same on every rank"
+            f"ranks 0 and {odd} call the head differently: the method, train or eval mode, grad "
+            "mode, frozen weights, the reduction and k must be the same on every rank"
         )
-    return GlobalBatch(list(rows), any(gradients), any(floats))
+    return GlobalBatch(rows, any(gradients), any(floats))
+
+
+class FixedBatches:
+    """With `fixed_batch=True`, the ranks agree once for each kind of training call."""
+
+    def __init__(self) -> None:
+        self._agreed: dict[int, tuple[LocalBatch, GlobalBatch]] = {}
+
+    def agree(
+        self, ranks: Ranks | OneRank, options: Options, describe: Callable[[], LocalBatch]
+    ) -> GlobalBatch:
+        with ranks.failures:
+            mine = describe()
+            promised, whole = self._agreed.get(mine.mode, (mine, None))
+            if mine != promised:
+                raise ValueError(
+                    "fixed_batch=True promises training batches like the first, of "
+                    f"{_words(promised)}, but this one has {_words(mine)}: drop a short last "
+                    "batch, or leave fixed_batch off"
+                )
+        if whole is None:
+            whole = agree(ranks, options, describe)
+            self._agreed[mine.mode] = (mine, whole)
+        return whole
+
+
+def _words(batch: LocalBatch) -> str:
+    gradient = "a gradient" if batch.wants_gradient else "no gradient"
+    labels = "float" if batch.float_labels else "integer"
+    return f"{batch.rows} rows with {gradient} and {labels} labels"
 
 
 def check_on_device(name: str, tensor: Tensor, device: torch.device) -> None:
@@ -73,52 +113,56 @@ def check_labels(labels: Tensor, embeddings: Tensor, options: Options) -> None:
     checks.label_type(dtype_name(labels.dtype), options.num_classes)
 
 
-class SharedClasses(NamedTuple):
-    """The labels of all ranks, shape (B,), and their range if the GPU is still to check them."""
-
-    values: Tensor
-    unchecked: checks.Classes | None
-
-    def as_int64(self) -> tuple[Tensor, Tensor | None]:
-        """Also whether they are all good, if only the device knows."""
-        if self.unchecked is None:
-            return self.values.long(), None
-        values, bad = self.values, self.unchecked.bad(self.values)
-        return values.masked_fill(
-            bad, -1
-        ).long() if values.is_floating_point() else values, ~bad.any()
-
-
-@contextmanager
-def shared_classes(
-    exchange: Exchange, mine: Tensor, whole: GlobalBatch, classes: checks.Classes,
-    deferred: DeferredGradient | None, *, check_first: bool = False,
-) -> Iterator[SharedClasses]:  # fmt: skip
-    """A GPU's values are checked after a deferred step, or else once the body has queued its work.
-
-    So the GPU never runs dry. No shard owns a bad value, but a body that changes state must ask
-    for `check_first`.
-    """
-    wide = mine.detach().double() if whole.float_labels else mine.long()
-    (values,) = exchange.share(wide.flatten())
-    if not reading_waits(values) or (deferred is None and check_first):
-        classes.check(values.cpu().numpy())
-        yield SharedClasses(values, None)
-    elif deferred is None:
-        check = LabelCheck(values, classes)
-        yield SharedClasses(values, None)
-        check.finish()
-    else:
-        deferred.check_later(LabelCheck(values, classes))
-        yield SharedClasses(values, classes)
-
-
 def product_dtype(embeddings: Tensor, options: Options) -> str:
     kind = embeddings.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else embeddings.dtype
     return options.product_dtype(dtype_name(dtype))
 
 
-def reading_waits(tensor: Tensor) -> bool:
-    """Whether the host must wait for a GPU to see these values."""
-    return tensor.is_cuda
+class Labels(NamedTuple):
+    """All ranks' labels or tokens, and what they must be."""
+
+    # Int64 or float64 (B, 1). Where the hosts have not compared their options, a second column
+    # holds the `fingerprint` of each row's rank.
+    table: Tensor
+    classes: checks.Classes
+
+    def on_device(self) -> tuple[Tensor, Tensor]:
+        """(B,) int64, and whether all is well. No shard owns a bad label."""
+        values = self.table[:, 0]
+        bad = self.classes.bad(values)
+        if self.table.shape[1] > 1:
+            bad |= self.table[:, 1] != self.table[0, 1]
+        return values.masked_fill(
+            bad, -1
+        ).long() if values.is_floating_point() else values, ~bad.any()
+
+    def test(self, table: np.ndarray) -> None:
+        self.classes.check(table[:, 0])
+        if table.shape[1] > 1 and (table[:, 1] != table[0, 1]).any():
+            raise ValueError(
+                "margin, sample_rate and label_smoothing must be the same on every rank"
+            )
+
+
+def widened(labels: Tensor, whole: GlobalBatch) -> Tensor:
+    """(b, 1), in the type that all ranks use."""
+    return (labels.detach().double() if whole.float_labels else labels.long()).reshape(-1, 1)
+
+
+def share(
+    exchange: Exchange, x: Tensor, labels: Tensor, stamp: int | None
+) -> tuple[Tensor, Tensor]:
+    """The (B, D) embeddings and `Labels.table` in one all-gather, given `widened` labels."""
+    if isinstance(exchange, LocalExchange):
+        return x, labels
+    # A row is two 8-byte numbers and then its embedding, in a whole number of 8 bytes.
+    width = x.shape[1]
+    message = x.new_empty((len(x), 4 + width + width % 2), dtype=torch.float32)
+    message[:, 4 : 4 + width] = x
+    table = message.view(labels.dtype)
+    table[:, :1] = labels
+    if stamp is not None:
+        table[:, 1].fill_(stamp)
+    (whole,) = exchange.share(message)
+    return whole[:, 4 : 4 + width], whole.view(labels.dtype)[:, : 1 if stamp is None else 2]

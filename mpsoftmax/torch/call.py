@@ -1,4 +1,4 @@
-"""The head's node in the autograd graph."""
+"""One call of the head: its work on the device, and its node in the autograd graph."""
 
 from __future__ import annotations
 
@@ -9,165 +9,201 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.loss import losses_and_gradient
 from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient
 from mpsoftmax.core.queue import PassQueue
-from mpsoftmax.core.scores import CallSettings, ShardedCall
+from mpsoftmax.core.scores import scores_and_gradients
 from mpsoftmax.core.shard import Shard, in_turn
-from mpsoftmax.torch import batch, replay
+from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
+from mpsoftmax.torch import batch, device_checks, replay
 from mpsoftmax.torch.collectives import OneRank, Ranks
-from mpsoftmax.torch.deferred import DeferredGradient, Validity
+from mpsoftmax.torch.deferred import DeferredGradient, Validity, spot_check, version_of
+from mpsoftmax.torch.device_checks import DeviceCheck, LaterChecks
 
 
-class _Outcome(NamedTuple):
-    loss: Tensor
-    gradient: Tensor | None  # (b, D), of each row's own loss
+class Outcome(NamedTuple):
+    value: Any  # the reduced loss, or this rank's (b,) losses or (b, 3) scores
+    gradient: Tensor | None  # (b, D) of each row's own loss, or (b, 2, D) of its scores
     forward: ForwardPass
     divisor: Tensor | int  # of the mean
     validity: Validity | None  # for a deferred gradient
+    unchecked: batch.Labels | None  # labels that the host has yet to look at
 
 
 @dataclass
 class Call:
-    """Everything about one call but the tensors that autograd follows."""
+    """Everything about a call but the tensors that autograd follows."""
 
     shard: Shard
     ranks: Ranks | OneRank
-    exchange: Exchange
-    labels: batch.SharedClasses
+    whole: batch.GlobalBatch
     settings: CallSettings
-    reduction: str
+    reduction: str  # "none" for scores
     deferred: DeferredGradient | None
-    # Set by the forward pass.
-    forward: ForwardPass = field(init=False)
-    validity: Validity | None = field(init=False)
+    later: LaterChecks
+    # Whether `fixed_batch` applies, so that the call may neither wait nor talk to other hosts.
+    fixed: bool
+    outcome: Outcome = field(init=False)
 
-    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The loss of this rank's (b, D) embeddings, as part of autograd's graph."""
+    def __post_init__(self) -> None:
+        self.exchange = self.ranks.exchange(self.shard.ops, self.whole.sizes)
+
+    def apply(self, x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The result for this rank's (b, D) embeddings, as part of autograd's graph."""
         if self.deferred is None:
-            return _ShardedLoss.apply(self, x, weight, bias, None)
-        probe = self.shard.ops.empty(
-            (len(self.labels.values), 1) if self.reduction == "none" else ()
-        )
-        probe.requires_grad_().register_hook(self._hand_over)
-        return _ShardedLoss.apply(self, x, None, None, probe)
+            return _HeadFunction.apply(self, labels, x, weight, bias, None)
+        columns = 2 if self.settings.for_scores else 1
+        shape = (sum(self.whole.sizes), columns) if self.reduction == "none" else ()
+        probe = self.deferred.attach(shape, self._make_pass)
+        return _HeadFunction.apply(self, labels, x, None, None, probe)
 
-    def _hand_over(self, upstream: Tensor) -> None:
-        assert self.deferred is not None and self.validity is not None
-        self.deferred.add(BackwardPass(self.forward, upstream), self.validity)
+    def _make_pass(self, upstream: Tensor) -> tuple[BackwardPass, Validity]:
+        assert self.outcome.validity is not None
+        return BackwardPass(self.outcome.forward, upstream), self.outcome.validity
 
-    def score(self, x: Tensor) -> _Outcome:
-        if self.deferred is None or self.deferred.replay_in_use or not self._launch_bound(x):
-            return self._score(x, self.labels.values, self.settings.key)
-        shard, settings, forward = self.shard, self.settings, self.deferred.forward_replay
-        arrays = replay.addresses(shard.weight, shard.bias, settings.margin_state)
-        signature = (shard, self.reduction, settings._replace(key=0, margin_state=None), arrays)
-        key = (
-            [torch.full((), settings.key, device=x.device)]
-            if settings.options.sample_rate < 1
-            else []
-        )
-        scores = forward(signature, self._score, [x, self.labels.values, *key])
-        if scores is not forward.result:
-            return scores
-        self.deferred.replay_in_use = True
-        own = copy(scores.forward)
-        own.kept = dict(own.kept)
-        return scores._replace(loss=scores.loss.clone(), forward=own)
+    def run(self, x: Tensor, labels: Tensor) -> Tensor:
+        inputs = (x, batch.widened(labels, self.whole), self.settings.key)
+        deferred = self.deferred
+        if deferred is None or deferred.replay_in_use or not self._launch_bound(x.device):
+            outcome = self._compute(*inputs)
+        else:
+            outcome = self._replayed(deferred, inputs)
+        if (unchecked := outcome.unchecked) is not None:
+            add = self.later.add if deferred is None else self.later.add_to_step
+            add(unchecked.table, unchecked.test)
+        # Autograd's node holds this object, and so this must not hold the node's result.
+        self.outcome = outcome._replace(value=None)
+        return outcome.value
 
-    def _launch_bound(self, x: Tensor) -> bool:
-        """Whether to try a CUDA graph.
+    def _launch_bound(self, device: torch.device) -> bool:
+        """Whether to try CUDA graphs. They hold on to their workspace, against a memory budget."""
+        options, weights = self.settings.options, self.shard.weight.numel()
+        used = weights if self.settings.key is None else weights * options.sample_rate
+        small = used * sum(self.whole.sizes) <= replay.LAUNCH_BOUND
+        usable = device.type == "cuda" and not replay.capturing(device)
+        return small and usable and options.memory_budget is None
 
-        With several ranks, collectives cut the step into pieces. And a graph holds on to its
-        workspace, which someone who sets a memory budget does not want.
-        """
-        options = self.settings.options
-        classes = options.num_classes * (options.sample_rate if self.settings.training else 1)
-        small = x.numel() * classes <= replay.LAUNCH_BOUND
-        return small and x.is_cuda and self.ranks.size == 1 and options.memory_budget is None
+    def _replayed(self, deferred: DeferredGradient, inputs: tuple[Any, ...]) -> Outcome:
+        shard, settings = self.shard, self.settings._replace(key=None, margin_state=None)
+        arrays = replay.addresses(shard.weight, shard.bias, self.settings.margin_state)
+        signature = (shard, self.whole, settings, self.reduction, self.fixed, arrays)
+        outcome = deferred.forward_replay(signature, self._compute, inputs)
+        if outcome is not deferred.forward_replay.result:
+            return outcome
+        deferred.replay_in_use, forward = True, copy(outcome.forward)
+        forward.kept = dict(forward.kept)
+        return outcome._replace(value=outcome.value.clone(), forward=forward)
 
-    def _score(self, x: Tensor, labels: Tensor, key: Tensor | int = 0) -> _Outcome:
+    def _compute(self, x: Tensor, labels: Tensor, key: Tensor | int | None) -> Outcome:
+        """It exchanges the batch, the shards' reports and, if wanted, the embeddings' gradient."""
+        settings, options = self.settings._replace(key=key), self.settings.options
+        stamp = batch.fingerprint(options) if self.fixed else None
+        embeddings, table = batch.share(self.exchange, x, labels, stamp)
+        all_labels, check, good = batch.Labels(table, options.labels), None, None
+        if device_checks.reading_waits(table) and (self.deferred is not None or self.fixed):
+            classes, good = all_labels.on_device()
+        else:
+            classes, check = table[:, 0].long(), DeviceCheck(table, all_labels.test)
+            # A GPU first gets its work, unless that would change the margin's state.
+            if not device_checks.reading_waits(table) or (
+                settings.tracking and options.margin_state
+            ):
+                check.finish()
+                check = None
         with torch.autocast(x.device.type, enabled=False):
-            labels, good = self.labels._replace(values=labels).as_int64()
-            inputs = [(self.exchange.share(x.float())[0], labels)]
-            call = ShardedCall([self.shard], self.exchange, inputs, self.settings._replace(key=key))
-            (losses, gradient), (forward,) = losses_and_gradient(call), call.forwards
-            value, divisor = self._reduced(losses, labels)
-            if good is not None:
-                value.masked_fill_(~good, math.nan)
-            validity = None if self.deferred is None else Validity(forward.slopes.sum() * 0, good)
-        return _Outcome(value, gradient, forward, divisor, validity)
+            call = ShardedCall([self.shard], self.exchange, [(embeddings, classes)], settings)
+            compute = scores_and_gradients if settings.for_scores else losses_and_gradient
+            values, gradient = compute(call)
+            value, divisor = self._reduced(values, classes)
+        if check is not None:
+            check.finish()
+        if good is not None:
+            value = torch.where(good, value, math.nan)
+        forward, validity = call.forwards[0], None
+        if self.deferred is not None:
+            finite = (values[:, :2].clamp(min=-1) if settings.for_scores else forward.slopes).sum()
+            validity = Validity(finite * 0, good, spot_check(self.shard.weight).clone())
+        unchecked = None if good is None else all_labels._replace(table=table.contiguous())
+        return Outcome(value, gradient, forward, divisor, validity, unchecked)
 
-    def _reduced(self, losses: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | int]:
+    def _reduced(self, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | int]:
         if self.reduction == "none":
-            return self.exchange.own_rows(losses).clone(), 1
-        everyone, ignored = losses, self.settings.options.ignore_index
+            return self.exchange.own_rows(values).clone(), 1
         if self.reduction == "sum":
-            return everyone.sum(), 1
-        if ignored is None:
-            return everyone.mean(), len(everyone)
+            return values.sum(), 1
+        if (ignored := self.settings.options.ignore_index) is None:
+            return values.mean(), len(values)
         count = (labels != ignored).sum()
         # As in PyTorch, the mean of no rows is NaN and has a zero gradient.
-        return everyone.sum() / count, count.clamp(min=1)
+        return values.sum() / count, count.clamp(min=1)
 
-    def row_factors(self, upstream: Tensor, divisor: Tensor | int) -> tuple[Tensor, Tensor]:
+    def row_factors(self, upstream: Tensor, for_weight: bool) -> tuple[Tensor, Tensor | None]:
         """The factors of this rank's embedding gradients, and of all B rows for the weights.
 
         The objective is the mean over ranks: DDP takes it for the trunk, and this for the head.
+        It takes one small all-gather.
         """
         size = self.ranks.size
         if self.reduction == "none":
-            return upstream[:, None], self.exchange.share(upstream[:, None])[0] / size
-        if size > 1:
-            upstream = (
-                self.ranks.exchange(self.shard.ops, [1] * size).share(upstream[None])[0].sum()
-            )
-        local = upstream / divisor
+            local = upstream[:, :2] if self.settings.for_scores else upstream[:, None]
+            return local, self.exchange.share(local)[0] / size if for_weight else None
+        if isinstance(self.ranks, Ranks):
+            upstream = self.exchange.gather([upstream]).sum()
+        local = upstream / self.outcome.divisor
         return local, local / size if size > 1 else local
 
 
-class _ShardedLoss(torch.autograd.Function):
-    """Inputs: (b, D) embeddings, and either the parameters or a `probe`.
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "the head has no second derivative, so create_graph=True cannot pass through it: "
+            "take the penalty's gradient from the trunk's output instead"
+        )
+
+
+class _HeadFunction(torch.autograd.Function):
+    """Inputs: (b, D) embeddings, and either the parameters or a deferred gradient's probe.
 
     With the parameters, their gradient is stored as usual. The probe's gradient is instead the
-    rows' upstream factor, from which the optimizer computes theirs.
+    rows' upstream factor, from which the optimizer computes theirs. Nothing goes through
+    `save_for_backward`, which activation checkpointing would mix with another run's results.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None,
-        probe: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        value, gradient, call.forward, ctx.divisor, call.validity = call.score(x)
-        ctx.call, ctx.dtype = call, x.dtype
-        # Saving the parameters makes autograd refuse a backward pass after they have changed.
-        ctx.save_for_backward(gradient, call.shard.weight, call.shard.bias)
+    def forward(ctx: Any, call: Call, labels: Tensor, x: Tensor, *parameters: Any) -> Tensor:
+        ctx.call, ctx.dtype, ctx.weight = call, x.dtype, call.shard.weight
+        with call.ranks.failures:
+            value = call.run(x, labels)
+        ctx.version = version_of(ctx.weight)
         return value
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        call, (gradient, weight, bias) = ctx.call, ctx.saved_tensors
-        _, for_x, for_weight, for_bias, for_probe = ctx.needs_input_grad
-        (local, whole), x_gradient = call.row_factors(upstream, ctx.divisor), None
-        if for_x:
-            x_gradient = torch.mul(gradient, local, out=torch.empty_like(gradient, dtype=ctx.dtype))
-        if not (for_weight or for_bias):
-            return None, x_gradient, None, None, whole if for_probe else None
-        out = Gradient(torch.empty_like(weight), None if bias is None else torch.empty_like(bias))
-        with torch.autocast(weight.device.type, enabled=False):
-            in_turn(
-                [PassQueue([BackwardPass(call.forward, whole)]).store(call.shard, out, add=False)]
-            )
-        # The graph may outlive this step. A second backward pass recomputes.
-        call.forward.kept.clear()
-        return (
-            None,
-            x_gradient,
-            out.weight if for_weight else None,
-            out.bias if for_bias else None,
-            None,
-        )
+        with ctx.call.ranks.failures:
+            refuse_second_derivative()
+            if version_of(ctx.weight) != ctx.version:
+                raise RuntimeError(
+                    "the head's weight has been modified by an inplace operation since the "
+                    "forward pass, so its backward pass would be wrong"
+                )
+            return None, None, *_gradients(ctx, upstream)
+
+
+def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    call, (*_, for_x, for_weight, for_bias, for_probe) = ctx.call, ctx.needs_input_grad
+    local, whole = call.row_factors(upstream, for_weight or for_bias or for_probe)
+    gradient, forward, x_gradient = call.outcome.gradient, call.outcome.forward, None
+    if for_x and gradient.ndim == 3:
+        x_gradient = (gradient * local[:, :, None]).sum(1).to(ctx.dtype)
+    elif for_x:
+        x_gradient = torch.mul(gradient, local, out=torch.empty_like(gradient, dtype=ctx.dtype))
+    if not (for_weight or for_bias):
+        return x_gradient, None, None, whole if for_probe else None
+    bias = None if forward.bias is None else torch.empty_like(forward.bias)
+    out = Gradient(torch.empty_like(ctx.weight), bias)
+    with torch.autocast(upstream.device.type, enabled=False):
+        in_turn([PassQueue([BackwardPass(forward, whole)]).store(call.shard, out, add=False)])
+    # The graph may outlive this step. A second backward pass recomputes.
+    forward.kept.clear()
+    return x_gradient, out.weight if for_weight else None, bias if for_bias else None, None

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
+import secrets
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +18,19 @@ from torch import Tensor
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.team import Alone
+from mpsoftmax.torch import internals, replay
+from mpsoftmax.torch.failures import Failures
 
 # PyTorch 2.13 renamed it.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(
     dist, "all_gather_into_tensor", None
 )
-
-_host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
-    weakref.WeakKeyDictionary()
-)
+_WAIT_SLICE = timedelta(seconds=1)
 
 
 class OneRank(Alone):
+    failures: AbstractContextManager[None] = nullcontext()
+
     def allgather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         return [list(numbers)]
 
@@ -32,34 +38,92 @@ class OneRank(Alone):
         return LocalExchange([ops])
 
 
-class Ranks:
-    """A process group, and a gloo twin over which hosts agree without waiting for their GPUs."""
+class _Hosts:
+    """A gloo connection between a group's processes, which does not wait for their GPUs.
+
+    It meets in the group's own store, so it needs no name, and no process outside the group.
+    """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.rank, self.size = group, group.rank(), group.size()
-        if "gloo" not in dist.get_backend(group) and group not in _host_groups:
-            _host_groups[group] = dist.new_group(
-                dist.get_process_group_ranks(group),
-                backend="gloo",
-                use_local_synchronization=group is not dist.group.WORLD,
+        store, rank, self._size = group.get_group_store(), group.rank(), group.size()
+        address = dist.PrefixStore("mpsoftmax", store)
+        try:
+            self._gloo = dist.ProcessGroupGloo(
+                address, rank, self._size, internals.timeout_of(group)
             )
-        self._host = _host_groups.get(group, group)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"the head's ranks could not connect over gloo ({error}). Every rank of the group "
+                "must make the head. If this machine's name resolves to a loopback address, set "
+                "GLOO_SOCKET_IFNAME to a network interface that the other machines can reach"
+            ) from error
+        # A restarted job may find its old failures in the store, so they go under a new name.
+        name = torch.tensor([secrets.randbits(62)], device="cpu")
+        self._gloo.broadcast(name, 0).wait()
+        store = dist.PrefixStore(str(name.item()), address)
+        self.failures = Failures(store, rank, self._size, partial(_abort, weakref.ref(group)))
+
+    def allgather(self, mine: Tensor) -> Tensor:
+        everyone = mine.new_empty((self._size, len(mine)))
+        self.wait(self._gloo.allgather([list(everyone)], [mine]))
+        return everyone
+
+    def wait(self, work: Any) -> None:
+        """For a gloo collective, unless a rank that it needs has failed."""
+        while not work.is_completed():
+            try:
+                work.wait(_WAIT_SLICE)
+                return
+            except RuntimeError:
+                self.failures.raise_if_any()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            self.failures.explain(error)
+
+
+def _abort(group: weakref.ref[dist.ProcessGroup]) -> None:
+    """Frees a GPU that is stuck in a collective."""
+    if (alive := group()) is not None and "nccl" in alive.name():
+        alive.abort()
+
+
+_hosts: weakref.WeakKeyDictionary[dist.ProcessGroup, _Hosts] = weakref.WeakKeyDictionary()
+
+
+class Ranks:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+        if group not in _hosts:
+            _hosts[group] = _Hosts(group)
+        self._hosts, self._nccl = _hosts[group], "nccl" in dist.get_backend(group)
+        self.failures = self._hosts.failures
 
     def __deepcopy__(self, memo: object) -> Ranks:
         return self
 
     def allgather(self, value: Any) -> list[Any]:
-        values = [None] * self.size
-        dist.all_gather_object(values, value, self._host)
-        return values
+        data = pickle.dumps(value)
+        longest = max(size for (size,) in self.allgather_numbers([len(data)]))
+        mine = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
+        return [pickle.loads(row.numpy().data) for row in self._hosts.allgather(mine)]
 
     def allgather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        everyone = torch.empty((self.size, len(numbers)), dtype=torch.int64, device="cpu")
-        dist.all_gather(list(everyone), torch.tensor(numbers, device="cpu"), self._host)
-        return everyone.tolist()
+        return self._hosts.allgather(torch.tensor(numbers, device="cpu")).tolist()
 
     def exchange(self, ops: Ops, sizes: Sequence[int]) -> Exchange:
-        return _RankExchange(self.group, ops, list(sizes))
+        return _RankExchange(self, ops, list(sizes))
+
+    def run(self, collective: Callable[..., Any], out: Tensor, *arguments: Any) -> None:
+        """A collective of the group itself. It never goes into a CUDA graph of the head's own."""
+
+        def issue() -> None:
+            if self._nccl and out.is_cuda:
+                collective(out, *arguments, self.group)
+            else:
+                self._hosts.wait(collective(out, *arguments, self.group, async_op=True))
+
+        replay.outside_graphs(issue)
 
 
 def ranks_of(group: dist.ProcessGroup | None) -> Ranks | OneRank:
@@ -73,35 +137,35 @@ def ranks_of(group: dist.ProcessGroup | None) -> Ranks | OneRank:
 class _RankExchange:
     """Only moves data: sums happen afterwards, in rank order, so their bits never vary."""
 
-    def __init__(self, group: dist.ProcessGroup, ops: Ops, sizes: list[int]) -> None:
-        self.ops, self._group, self._sizes = ops, group, sizes
-        self.processes = len(sizes)
+    def __init__(self, ranks: Ranks, ops: Ops, sizes: list[int]) -> None:
+        self.ops, self.processes, self._ranks, self._sizes = ops, ranks.size, ranks, sizes
 
     def own_rows(self, whole: Tensor) -> Tensor:
-        return whole.split(self._sizes)[self._group.rank()]
+        return whole.narrow(0, sum(self._sizes[: self._ranks.rank]), self._sizes[self._ranks.rank])
 
     def gather(self, parts: Sequence[Tensor]) -> Tensor:
         """One all-gather."""
-        return _RankExchange(self._group, self.ops, [1] * self.processes).share(parts[0][None])[0]
+        (part,) = parts
+        whole = part.new_empty((self.processes, *part.shape))
+        self._ranks.run(_all_gather, whole.view(-1), part.contiguous().view(-1))
+        return whole
 
     def share(self, rows: Tensor) -> list[Tensor]:
         """One all-gather, padded to the largest local batch."""
-        largest, trailing = max(self._sizes), rows.shape[1:]
+        largest = max(self._sizes)
         if len(rows) < largest:
-            rows = torch.cat([rows, rows.new_zeros((largest - len(rows), *trailing))])
-        whole = rows.new_empty((len(self._sizes) * largest, *trailing))
-        _all_gather(whole, rows.contiguous(), self._group)
+            rows = torch.cat([rows, rows.new_zeros((largest - len(rows), *rows.shape[1:]))])
+        whole = self.gather([rows])
         if min(self._sizes) == largest:
-            return [whole]
-        return [torch.cat([p[:n] for p, n in zip(whole.split(largest), self._sizes, strict=True)])]
+            return [whole.flatten(0, 1)]
+        return [torch.cat([part[:size] for part, size in zip(whole, self._sizes, strict=True)])]
 
     def collect(self, parts: Sequence[Tensor]) -> Tensor:
         """One all-to-all."""
-        (part,), ranks, mine = parts, len(self._sizes), self._sizes[self._group.rank()]
+        (part,), ranks, mine = parts, self.processes, self._sizes[self._ranks.rank]
         received = part.new_empty((ranks * mine, *part.shape[1:]))
-        dist.all_to_all_single(
-            received, part.contiguous(), [mine] * ranks, self._sizes, self._group
-        )
+        splits = ([mine] * ranks, self._sizes)
+        self._ranks.run(dist.all_to_all_single, received, part.contiguous(), *splits)
         return received.view(ranks, mine, *part.shape[1:])
 
     def total(self, parts: Sequence[Tensor]) -> Tensor:

@@ -1,24 +1,51 @@
-"""A weight gradient that is not stored, but computed when the optimizer steps."""
+"""A weight gradient that is not stored, but computed when `ShardSGD` or `ShardAdamW` steps."""
 
 from __future__ import annotations
 
-from functools import cache
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from mpsoftmax.core.passes import BackwardPass, Pass
 from mpsoftmax.core.queue import PassQueue
-from mpsoftmax.torch.label_check import LabelCheck
+from mpsoftmax.torch import internals
 from mpsoftmax.torch.replay import Replay
+
+# Functions that measure or bound a gradient, by the ends of their names.
+_MEASURING = ("norm", "clamp", "clip", "clamp_min", "clamp_max", "pow", "square", "dot")
+_SPOT_CHECKS = 4096
 
 
 class Validity(NamedTuple):
-    """Scalars on the device about one forward pass."""
+    """Small tensors on the device, which say whether one forward pass can give an update."""
 
     zero_or_nan: Tensor  # NaN if its gradient will not be finite
     labels_good: Tensor | None  # None if the host has checked them
+    weight_bits: Tensor | None = None  # `spot_check` of the weight that it used
+
+
+def spot_check(weight: Tensor) -> Tensor:
+    """The bits of some elements. They show changes through `.data`, which have no version."""
+    flat = weight.view(-1).view(torch.int16 if weight.itemsize == 2 else torch.int32)
+    return flat[:: len(flat) // _SPOT_CHECKS | 1]
+
+
+class GradientFactor(Tensor):
+    """The proxy's gradient. It refuses to pass for the head's gradient in a norm or a clip."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").rstrip("_").endswith(_MEASURING):
+            raise ValueError(
+                "ShardSGD and ShardAdamW do not store the head's gradient, so PyTorch cannot "
+                "measure or clip it: use mpsoftmax.torch.clip_grad_norm_([trunk, head], max_norm)"
+            )
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 @cache
@@ -27,48 +54,102 @@ def _one(device: torch.device) -> Tensor:
 
 
 class DeferredGradient:
-    """The owner of a head's queue of backward passes.
+    """The owner of a head's queue of backward passes, shared by its optimizers.
 
     `proxy` is a scalar parameter among the optimizer's. Its `.grad` is the factor of the whole
     gradient: 1, or NaN if that is not finite. So `GradScaler` checks and unscales it, clipping
     scales it, and `zero_grad` discards the passes, each as it would a stored gradient.
     """
 
-    def __init__(self, device: torch.device, state_copies: int) -> None:
-        self.proxy = torch.nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
-        self.state_copies = state_copies
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        # The head's own. A call with others, as under `functional_call`, stores its gradient.
+        self.parameters = list(parameters)
+        self.proxy = torch.nn.Parameter(parameters[0].new_zeros((), dtype=torch.float32))
+        # How many arrays of the weight's size the optimizer's state takes.
+        self.state_copies = 0
         self._queue = PassQueue()
-        # False on the device once a pass has had a bad label.
+        # Passes on their way to the parameter, which only `backward` and not `grad` delivers.
+        self._arriving: list[tuple[Pass, Validity]] = []
+        # The passes' combined validity, and the weight's address and version when each ran.
         self.labels_good: Tensor | None = None
-        self._unchecked: list[LabelCheck] = []
-        self._due: list[LabelCheck] = []
+        self.weight_bits: list[Tensor] = []
+        self.weight_versions: set[tuple[int, int]] = set()
+        # An optimizer that stepped without the gradient that it expected.
+        self.bypassed_by: str | None = None
         self.forward_replay: Replay[Any] = Replay()
         # The graph's results belong to one forward pass, until a step has changed the weights.
         self.replay_in_use = False
+        internals.after_every_optimizer_step(self._note_step)
+
+    def takes(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether a call with these parameters may defer. A hook would want the gradient."""
+        pairs = zip(parameters, self.parameters, strict=True)
+        return all(p is own and not internals.has_gradient_hooks(p) for p, own in pairs)
 
     @property
     def factor(self) -> Tensor:
         """Of the whole gradient, while there are passes."""
         assert self.proxy.grad is not None
-        return self.proxy.grad
+        return self.proxy.grad.as_subclass(Tensor)
 
     def queue(self) -> PassQueue:
-        if self.proxy.grad is None:
+        if self.proxy.grad is None and self._queue:
             self.clear()
         return self._queue
 
-    def add(self, new: Pass, validity: Validity) -> None:
-        (zero_or_nan, good), queue = validity, self.queue()
-        if self.proxy.device != zero_or_nan.device:
-            self.proxy.data = self.proxy.data.to(zero_or_nan.device)
-        if queue:
-            queue.scale(self.factor)
-            zero_or_nan = zero_or_nan + self.factor * 0
-        queue.add(new)
-        if good is not None:
-            self.labels_good = good if self.labels_good is None else self.labels_good & good
-        upstream = new.upstream.sum() if new.upstream.ndim else new.upstream
-        self.proxy.grad = torch.addcmul(_one(upstream.device), upstream, zero_or_nan)
+    def attach(
+        self, shape: Sequence[int], make_pass: Callable[[Tensor], tuple[Pass, Validity]]
+    ) -> Tensor:
+        """A tensor that depends on a trained parameter, and whose gradient becomes a pass."""
+        parameter = next(p for p in self.parameters if p.requires_grad)
+        probe = _Probe.apply(parameter, shape, lambda up: self._arriving.append(make_pass(up)))
+        accumulator = probe.grad_fn.next_functions[0][0]
+        if accumulator.metadata.get("mpsoftmax") is not self.proxy:
+            accumulator.metadata["mpsoftmax"] = self.proxy
+            accumulator.register_prehook(partial(_deliver, weakref.ref(self)))
+        return probe
+
+    def deliver(self) -> None:
+        weight, arriving, self._arriving = self.parameters[0], self._arriving, []
+        for new, (zero_or_nan, good, bits) in arriving:
+            if self.proxy.device != weight.device:
+                self.proxy.data = self.proxy.data.to(weight.device)
+            if queue := self.queue():
+                queue.scale(self.factor)
+                zero_or_nan = zero_or_nan + self.factor * 0
+            self._queue.add(new)
+            if good is not None:
+                self.labels_good = good if self.labels_good is None else self.labels_good & good
+            if bits is not None:
+                self.weight_bits.append(bits)
+                self.weight_versions.add(version_of(weight))
+            upstream = new.upstream.sum() if new.upstream.ndim else new.upstream
+            factor = torch.addcmul(_one(weight.device), upstream, zero_or_nan)
+            self.proxy.grad = factor.as_subclass(GradientFactor)
+
+    def check_in_charge(self) -> None:
+        """Raise if someone has expected a stored gradient since the last call."""
+        if self._arriving:
+            self._arriving = []
+            raise ValueError(
+                "torch.autograd.grad was asked for the head's gradient, which is never stored "
+                "while a ShardSGD or ShardAdamW exists: use a torch.optim optimizer instead"
+            )
+        if (name := self.bypassed_by) is not None:
+            self.bypassed_by = None
+            raise ValueError(
+                f"{name} holds the head's weight but got no gradient, because a ShardSGD or "
+                "ShardAdamW for this head still exists and did not step. Delete that optimizer "
+                "and its scheduler, or step it"
+            )
+
+    def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        weight = self.parameters[0]
+        if weight.grad is not None:
+            # Fused optimizers leave no trace of writing, so the engine's copy would go stale.
+            increment_version(weight)
+        elif self.queue() and any(p is weight for g in optimizer.param_groups for p in g["params"]):
+            self.bypassed_by = type(optimizer).__name__
 
     def replayed_alone(self) -> BackwardPass | None:
         """The only pass, if there is one and the graph made it."""
@@ -83,20 +164,26 @@ class DeferredGradient:
                 # Autograd's graph may outlive the step.
                 waiting.forward.kept.clear()
         self._queue, self.labels_good, self.proxy.grad = PassQueue(), None, None
+        self.weight_bits, self.weight_versions = [], set()
 
-    def check_later(self, check: LabelCheck) -> None:
-        self._unchecked.append(check)
 
-    def end_step(self) -> None:
-        self.clear()
-        self._due += self._unchecked
-        self._unchecked = []
+def version_of(weight: Tensor) -> tuple[int, int]:
+    """It differs after a change in place, and after `.data` is assigned."""
+    return id(weight.untyped_storage()), weight._version
 
-    def check_finished_steps(self) -> None:
-        """Raise for a bad label of an earlier step. The GPU still has that step's work queued."""
-        due, self._due = self._due, []
-        for check in due:
-            try:
-                check.finish()
-            except ValueError as error:
-                raise ValueError(f"the last step left the head unchanged: {error}") from None
+
+def _deliver(owner: weakref.ref[DeferredGradient], gradients: Any) -> None:
+    if (deferred := owner()) is not None:
+        deferred.deliver()
+
+
+class _Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, shape: Sequence[int], receive: Any) -> Tensor:
+        ctx.receive = receive
+        return parameter.new_empty((), dtype=torch.float32).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
+        ctx.receive(upstream)
+        return None, None, None

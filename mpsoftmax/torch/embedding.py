@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import copy
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mpsoftmax.core import checks
 from mpsoftmax.core.exchange import Exchange
-from mpsoftmax.core.lookup import look_up
+from mpsoftmax.core.lookup import check_tied, look_up
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.core.passes import LookupPass
-from mpsoftmax.torch import batch
+from mpsoftmax.torch import batch, device_checks
+from mpsoftmax.torch.call import refuse_second_derivative
 from mpsoftmax.torch.deferred import Validity
 from mpsoftmax.torch.head import ShardedSoftmaxHead
+
+# `LocalBatch.mode` of a lookup. It differs from those of the head's own calls.
+_LOOKUP_MODE = 64
 
 
 class ShardedEmbedding(torch.nn.Module):
@@ -24,43 +29,78 @@ class ShardedEmbedding(torch.nn.Module):
     It has no parameters of its own: move, save and optimize the head.
     """
 
-    _head: ShardedSoftmaxHead
-
     def __init__(self, head: ShardedSoftmaxHead) -> None:
         super().__init__()
         if not isinstance(head, ShardedSoftmaxHead):
             raise TypeError(f"head must be a ShardedSoftmaxHead, not a {type(head).__name__}")
+        check_tied(head._options)
         # Not a child, so that a trunk that holds this module can go inside DDP.
         self.__dict__["_head"] = head
 
+    @property
+    def _tied_head(self) -> ShardedSoftmaxHead:
+        held = self.__dict__["_head"]
+        if (head := held() if isinstance(held, weakref.ref) else held) is None:
+            raise ValueError(
+                "this ShardedEmbedding was copied without its head, so nothing could update its "
+                "weights: copy or average one module that holds both the trunk and the head"
+            )
+        return head
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedEmbedding:
+        """The copy does not keep its head alive. A head that is part of no model would go stale."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.__dict__["_head"] = weakref.ref(twin._tied_head)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_head": self._tied_head}
+
     @torch.compiler.disable
     def forward(self, tokens: Tensor) -> Tensor:
-        head, deferred = self._head, self._head._deferred_gradient()
+        head = self._tied_head
         learning = torch.is_grad_enabled() and head.weight.requires_grad
 
         def describe() -> batch.LocalBatch:
             batch.check_on_device("tokens", tokens, head.weight.device)
             checks.label_type(dtype_name(tokens.dtype), head.num_classes)
-            return batch.LocalBatch(tokens.numel(), False, tokens.is_floating_point(), learning)
+            mode = _LOOKUP_MODE + learning
+            return batch.LocalBatch(tokens.numel(), False, tokens.is_floating_point(), mode)
 
-        whole, shape = batch.agree(head._ranks, describe), (*tokens.shape, head.in_features)
-        shard, deferred = head._bound_shard(), deferred if learning else None
+        # A lookup's size is no part of `fixed_batch`'s promise, so the hosts always agree on it.
+        whole = head._agree(describe, may_be_fixed=False)
+        shape = (*tokens.shape, head.in_features)
         if not any(whole.sizes):
-            return shard.ops.empty(shape)
-        exchange = head._ranks.exchange(shard.ops, whole.sizes)
-        classes = checks.Classes(head.num_classes, noun="token")
-        with batch.shared_classes(exchange, tokens, whole, classes, deferred) as shared:
-            all_tokens, good = shared.as_int64()
-            vectors, (rows,) = look_up([shard], exchange, [all_tokens])
-        if not learning:
-            return vectors.reshape(shape)
-        if deferred is None:
-            source = _Rows.apply(head.weight, shard.ops, rows)
-        else:
-            source = vectors.new_empty(()).expand(len(rows), head.in_features).requires_grad_()
-            validity = Validity(vectors.new_zeros(()), good)
-            source.register_hook(lambda up: deferred.add(LookupPass(rows, up), validity))
-        return _Gathered.apply(source, vectors, exchange, head._ranks.size).reshape(shape)
+            return head.weight.new_empty(shape, dtype=torch.float32)
+        with head._ranks.failures:
+            return _look_up(head, batch.widened(tokens, whole), whole, learning).reshape(shape)
+
+
+def _look_up(
+    head: ShardedSoftmaxHead, tokens: Tensor, whole: batch.GlobalBatch, learning: bool
+) -> Tensor:
+    shard, deferred = head._bound_shard(), head._deferring() if learning else None
+    exchange = head._ranks.exchange(shard.ops, whole.sizes)
+    everyone = batch.Labels(
+        exchange.share(tokens)[0], checks.Classes(head.num_classes, noun="token")
+    )
+    classes, good = everyone.on_device()
+    later = deferred is not None and device_checks.reading_waits(tokens)
+    check = None if later else device_checks.DeviceCheck(everyone.table, everyone.test)
+    vectors, (rows,) = look_up([shard], exchange, [classes])
+    if check is None:
+        head._later_checks.add_to_step(everyone.table, everyone.test)
+    else:
+        check.finish()
+    if not learning:
+        return vectors
+    if deferred is None:
+        source = _Rows.apply(head.weight, shard.ops, rows)
+    else:
+        validity, shape = Validity(vectors.new_zeros(()), good), (len(rows), head.in_features)
+        source = deferred.attach(shape, lambda upstream: (LookupPass(rows, upstream), validity))
+    return _Gathered.apply(source, vectors, exchange, head._ranks.size)
 
 
 class _Gathered(torch.autograd.Function):
@@ -72,8 +112,8 @@ class _Gathered(torch.autograd.Function):
         return vectors.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         # The objective is the mean over ranks, as in DDP.
         return ctx.exchange.share(upstream)[0] / ctx.size, None, None, None
 
@@ -87,7 +127,6 @@ class _Rows(torch.autograd.Function):
         return weight.new_empty(()).expand(len(rows), weight.shape[1])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradient = ctx.ops.full(ctx.shape, 0)
         ctx.ops.add_rows(gradient, ctx.rows, upstream)

@@ -14,6 +14,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _NormBase
 
 from mpsoftmax.engines.tensor_ops import TensorOps
+from mpsoftmax.torch.deferred import GradientFactor
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.modules import Modules, ModuleSet
 
@@ -38,9 +39,13 @@ class StepGuard:
     """
 
     def __init__(
-        self, modules: Modules, optimizers: torch.optim.Optimizer | Iterable[torch.optim.Optimizer],
-        *, scaler: torch.amp.GradScaler | None = None, clip: Callable[[], Any] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        modules: Modules,
+        optimizers: torch.optim.Optimizer | Iterable[torch.optim.Optimizer],
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        clip: Callable[[], Any] | None = None,
+    ) -> None:
         self._model, self._clip = ModuleSet(modules), clip
         given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
         self._optimizers = given
@@ -98,7 +103,7 @@ class StepGuard:
             self._known = self._model.parameters()
         parameters = list(reversed(self._known.values()))
         gradients = {
-            place: p.grad._values() if p.grad.is_sparse else p.grad
+            place: p.grad._values() if p.grad.is_sparse else _plain(p.grad)
             for place, (_, p) in enumerate(parameters)
             if p.grad is not None and p.numel()
         }
@@ -138,8 +143,11 @@ class StepGuard:
             self._stepped |= moving
         else:
             for head in self._model.heads:
-                if (deferred := head._deferred_gradient()) is not None:
-                    deferred.end_step()
+                head._end_step()
+
+
+def _plain(gradient: Tensor) -> Tensor:
+    return gradient.as_subclass(Tensor) if isinstance(gradient, GradientFactor) else gradient
 
 
 def _skips_on_device(optimizer: torch.optim.Optimizer) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,25 +14,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mpsoftmax.core import checks
+from mpsoftmax.core.arguments import Argument, HeadArguments
 from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.initial import random_rows
 from mpsoftmax.core.margins import Margin
-from mpsoftmax.core.matrix import ClassMatrix, SamplingState
+from mpsoftmax.core.matrix import ClassMatrix, SamplingState, fill
 from mpsoftmax.core.options import Options
-from mpsoftmax.core.partition import as_slice, shard_ranges
+from mpsoftmax.core.partition import shard_ranges
 from mpsoftmax.core.predict import checked_k, predict
-from mpsoftmax.core.scores import CallSettings
+from mpsoftmax.core.scores import RowScores
 from mpsoftmax.core.shard import Shard
+from mpsoftmax.core.sharded_call import CallSettings
+from mpsoftmax.core.team import require_same, together
 from mpsoftmax.engines.choice import engine_name, make_shard
-from mpsoftmax.torch import batch
+from mpsoftmax.torch import batch, replay
 from mpsoftmax.torch.call import Call
+from mpsoftmax.torch.call_state import DeviceSamplingState, RecentCalls, recomputing
 from mpsoftmax.torch.collectives import ranks_of
 from mpsoftmax.torch.deferred import DeferredGradient
+from mpsoftmax.torch.device_checks import LaterChecks
 
 _REDUCTIONS = ("mean", "sum", "none")
 
 
-class ShardedSoftmaxHead(torch.nn.Module):
+class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     """A last layer and its cross-entropy, with the classes split over the ranks of a group.
 
     Keep it outside `DistributedDataParallel`. Every rank calls each method, with its own rows.
@@ -44,7 +51,10 @@ class ShardedSoftmaxHead(torch.nn.Module):
 
     bias: torch.nn.Parameter | None
     class_range: Tensor
-    norm_statistics: Tensor | None
+    in_features = Argument("width")
+    fixed_batch = Argument("_fixed_batch")
+    process_group = Argument("_process_group")
+    device = Argument("_device")
 
     def __init__(
         self,
@@ -57,7 +67,11 @@ class ShardedSoftmaxHead(torch.nn.Module):
         sample_rate: float = 1.0,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
+        sub_centers: int = 1,
+        interclass_threshold: float | None = None,
+        softcap: float | None = None,
         reduction: str = "mean",
+        fixed_batch: bool = False,
         engine: str = "auto",
         compute_dtype: torch.dtype | str | None = None,
         memory_budget: int | None = None,
@@ -66,25 +80,26 @@ class ShardedSoftmaxHead(torch.nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        self._options = options = Options(
-            num_classes, in_features, margin, bool(bias), normalize_embeddings, sample_rate,
-            ignore_index, label_smoothing, engine, compute_dtype, memory_budget, seed,
-        )  # fmt: skip
+        self._ranks = ranks = ranks_of(process_group)
+        shape = (num_classes, in_features, margin, bool(bias), normalize_embeddings)
+        loss = (sample_rate, ignore_index, label_smoothing)
+        running = (engine, compute_dtype, memory_budget, seed)
+        logits = (sub_centers, interclass_threshold, softcap)
+        self._options = options = together(ranks, lambda: Options(*shape, *loss, *running, *logits))
+        self.reduction, self._fixed_batch = reduction, bool(fixed_batch)
+        own = {"reduction": reduction, "fixed_batch": self._fixed_batch}
+        require_same(ranks, options.shared_settings | own)
         checks.one_of("reduction", reduction, _REDUCTIONS)
-        self.num_classes, self.in_features = options.num_classes, options.width
-        self.reduction = reduction
-        self._ranks = ranks_of(process_group)
-        self._classes = shard_ranges(self.num_classes, self._ranks.size)[self._ranks.rank]
+        self._classes = shard_ranges(options.num_classes, ranks.size)[ranks.rank]
         drawn = int(torch.randint(2**62, (), device="cpu")) if seed is None else options.seed
-        self._sampling = SamplingState(self._ranks.allgather(drawn)[0])
-        self._shard: Shard | None = None
-        self._deferred: Callable[[], DeferredGradient | None] | None = None
-        self._checked_range: tuple[int, int] | None = None
+        sampling = DeviceSamplingState if fixed_batch else SamplingState
+        self._sampling: SamplingState = sampling(ranks.allgather(drawn)[0])
+        self._start_afresh()
 
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=torch.float32, device=device)
 
-        self.weight = torch.nn.Parameter(empty(len(self._classes), self.in_features))
+        self.weight = torch.nn.Parameter(empty(len(self._classes), *options.class_shape))
         self.register_parameter(
             "bias", torch.nn.Parameter(empty(len(self._classes))) if bias else None
         )
@@ -95,15 +110,40 @@ class ShardedSoftmaxHead(torch.nn.Module):
         if not self.weight.is_meta:
             self.reset_parameters()
 
+    def _start_afresh(self) -> None:
+        """What a copy of the head does not inherit: the engine, the optimizer and past calls."""
+        self._shard: Shard | None = None
+        self._deferred: Callable[[], DeferredGradient | None] | None = None
+        self._checked_range: tuple[int, int] | None = None
+        self._fixed_batches, self._recent_calls = batch.FixedBatches(), RecentCalls()
+        self._later_checks, self._in_users_graph = LaterChecks(), False
+
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for rows, values in random_rows(self._sampling.seed, self._classes, self.in_features):
-            self.weight[as_slice(rows, self._classes.start)] = torch.from_numpy(values)
+        width = math.prod(self._options.class_shape)
+        (shard,) = self._matrix().shards
+        fill(shard, shard.weight, random_rows(self._sampling.seed, self._classes, width))
         self.class_range.copy_(torch.tensor([self._classes.start, self._classes.stop]))
         if self.bias is not None:
             self.bias.zero_()
         if state := self._options.margin_state:
             self.get_buffer(state.name).copy_(torch.tensor(state.initial))
+
+    def _assign(self, options: Options) -> None:
+        if self._in_users_graph and options != self._options:
+            warnings.warn(
+                "a CUDA graph keeps the head's old arguments: capture it again", stacklevel=4
+            )
+            self._in_users_graph = False
+        self._options = options
+
+    @property
+    def _process_group(self) -> dist.ProcessGroup | None:
+        return getattr(self._ranks, "group", None)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.weight.device
 
     @property
     def engine(self) -> str:
@@ -116,52 +156,111 @@ class ShardedSoftmaxHead(torch.nn.Module):
 
         `"mean"` and `"sum"` cover all ranks' rows, and `"none"` gives this rank's.
         """
-        options, reduction, deferred = (
-            self._options,
-            reduction or self.reduction,
-            self._deferred_gradient(),
-        )
-        recording = torch.is_grad_enabled()
-        learning = recording and any(
-            p is not None and p.requires_grad for p in (self.weight, self.bias)
-        )
-        if deferred is not None:
-            deferred.check_finished_steps()
+        reduction = reduction or self.reduction
+        loss = self._call(embeddings, labels, reduction)
+        return loss.reshape(embeddings.shape[:-1]) if reduction == "none" else loss
+
+    @torch.compiler.disable
+    def scores(self, embeddings: Tensor, labels: Tensor) -> RowScores:
+        """What a loss of your own needs for this rank's rows, without the margin.
+
+        As with `reduction="none"`, the objective is the mean over the ranks of what each calls
+        `backward` on.
+        """
+        table = self._call(embeddings, labels, "none", for_scores=True)
+        if self.ignore_index is not None:
+            # Unlike a factor of 0, this also stops a NaN that a loss makes of an ignored row.
+            table = table.where(labels.reshape(-1, 1) != self.ignore_index, table.detach())
+        target, others, highest = table.reshape(*embeddings.shape[:-1], 3).unbind(-1)
+        return RowScores(target, others, highest.detach())
+
+    def _call(
+        self, embeddings: Tensor, labels: Tensor, reduction: str, for_scores: bool = False
+    ) -> Tensor:
+        """The reduced loss, or the (b,) losses or (b, 3) scores."""
+        options, weight, recording = self._options, self.weight, torch.is_grad_enabled()
+        learning = recording and any(p.requires_grad for p in self._own_parameters())
 
         def describe() -> batch.LocalBatch:
-            self._check_range()
             checks.one_of("reduction", reduction, _REDUCTIONS)
-            rows = batch.check_embeddings(embeddings, options, self.weight.device)
+            rows = batch.check_embeddings(embeddings, options, weight.device)
             batch.check_labels(labels, embeddings, options)
-            mode = self.training + 2 * recording + 4 * learning + 8 * _REDUCTIONS.index(reduction)
+            kind = len(_REDUCTIONS) if for_scores else _REDUCTIONS.index(reduction)
+            mode = self.training + 2 * recording + 4 * learning + 8 * kind
             wants = recording and embeddings.requires_grad
             return batch.LocalBatch(rows, wants, labels.is_floating_point(), mode)
 
-        whole = batch.agree(self._ranks, describe)
+        self._raise_for_earlier_calls(learning)
+        whole = self._agree(describe)
         x = embeddings if embeddings.ndim == 2 else embeddings.flatten(0, -2)
         if whole.wants_gradient and not x.requires_grad:
             # The other ranks' backward passes need this one's.
             x = x.detach().requires_grad_()
         if not any(whole.sizes):
-            nothing = x.float().sum(1).reshape(embeddings.shape[:-1])
-            return nothing if reduction == "none" else getattr(nothing, reduction)()
+            nothing = x.float().sum(1)
+            if reduction != "none":
+                return getattr(nothing, reduction)()
+            return nothing[:, None].expand(0, 3) if for_scores else nothing
 
-        shard, deferred = self._bound_shard(), deferred if learning else None
-        exchange = self._ranks.exchange(shard.ops, whole.sizes)
-        dtype, key = (
-            batch.product_dtype(embeddings, options),
-            self._sampling.next_key(self.training),
+        dtype, state = batch.product_dtype(embeddings, options), self._margin_state()
+        settings = CallSettings(
+            options,
+            dtype,
+            whole.wants_gradient,
+            learning,
+            margin_state=state,
+            for_scores=for_scores,
         )
-        request = CallSettings(
-            options, dtype, self.training, whole.wants_gradient, learning, key, self._margin_state()
+        has_state = self.training and (options.sample_rate < 1 or state is not None)
+        if repeated := self.training and recomputing():
+            past = self._recent_calls.find(x, labels, self._ranks) if has_state else None
+            settings = settings._replace(
+                key=past and past.key, margin_state=past and past.margin_state
+            )
+        elif self.training:
+            settings = settings._replace(key=self._next_key(), tracking=not for_scores)
+        deferred, fixed = (
+            self._deferring() if learning else None,
+            self._fixed_batch and self.training,
         )
-        tracks = self.training and options.margin_state is not None
-        with batch.shared_classes(
-            exchange, labels, whole, options.labels, deferred, check_first=tracks
-        ) as all_labels:
-            call = Call(shard, self._ranks, exchange, all_labels, request, reduction, deferred)
-            loss = call.apply(x, self.weight, self.bias)
-        return loss.reshape(embeddings.shape[:-1]) if reduction == "none" else loss
+        shard, later = self._bound_shard(), self._later_checks
+        call = Call(shard, self._ranks, whole, settings, reduction, deferred, later, fixed)
+        result = call.apply(x, labels, weight, self.bias)
+        if has_state and not (repeated or replay.capturing(x.device)):
+            self._recent_calls.add(x, labels, settings.key, state)
+        return result
+
+    def _raise_for_earlier_calls(self, learning: bool) -> None:
+        if replay.capturing(self.weight.device):
+            return
+        with self._ranks.failures:
+            self._later_checks.raise_due(wait=not (self._fixed_batch and self.training))
+            if learning and not recomputing() and (deferred := self._deferred_gradient()):
+                deferred.check_in_charge()
+
+    def _agree(
+        self, describe: Callable[[], batch.LocalBatch], may_be_fixed: bool = True
+    ) -> batch.GlobalBatch:
+        def checked() -> batch.LocalBatch:
+            self._check_range()
+            return describe()
+
+        fixed = may_be_fixed and self._fixed_batch and self.training
+        if replay.capturing(self.weight.device):
+            if not fixed:
+                raise ValueError(
+                    "a CUDA graph can hold only training calls of a head with fixed_batch=True"
+                )
+            self._in_users_graph = True
+        agree = self._fixed_batches.agree if fixed else batch.agree
+        return agree(self._ranks, self._options, checked)
+
+    def _next_key(self) -> Tensor | int | None:
+        sampling, sampled = self._sampling, self._options.sample_rate < 1
+        if isinstance(sampling, DeviceSamplingState):
+            return sampling.next_key_on(self.weight.device) if sampled else None
+        key = sampling.next_key()
+        return key if sampled else None
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -170,21 +269,22 @@ class ShardedSoftmaxHead(torch.nn.Module):
         options = self._options
 
         def describe() -> batch.LocalBatch:
+            self._check_range()
             rows = batch.check_embeddings(embeddings, options, self.weight.device)
             return batch.LocalBatch(rows, mode=-checked_k(k, options))
 
-        sizes, shard = batch.agree(self._ranks, describe).sizes, self._bound_shard()
+        sizes, shard = batch.agree(self._ranks, options, describe).sizes, self._bound_shard()
         x, shape = embeddings.reshape(-1, options.width).float(), (*embeddings.shape[:-1], k)
         if not any(sizes):
             return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape)
         dtype = batch.product_dtype(embeddings, options)
-        with torch.autocast(x.device.type, enabled=False):
+        with self._ranks.failures, torch.autocast(x.device.type, enabled=False):
             exchange = self._ranks.exchange(shard.ops, sizes)
             classes, scores = predict([shard], exchange, options, x, k, dtype)
         return classes.reshape(shape), scores.reshape(shape)
 
     def get_weight(self) -> np.ndarray:
-        """The whole (C, D) matrix, on the host."""
+        """The whole (C, D) matrix, or (C, K, D) with sub-centres, on the host."""
         return self._matrix().get("weight")
 
     def set_weight(self, weight: Any) -> None:
@@ -212,12 +312,33 @@ class ShardedSoftmaxHead(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_classes}, {self.in_features}, margin={self._options.margin}"
 
-    def _hand_gradient_to(self, deferred: DeferredGradient) -> None:
-        """For as long as `deferred` lives, backward passes go to it and no gradient is stored."""
+    def _own_parameters(self) -> list[Tensor]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+    def _defer_gradient(self) -> DeferredGradient:
+        """For as long as the result lives, backward passes go to it and no gradient is stored."""
+        deferred = self._deferred_gradient() or DeferredGradient(self._own_parameters())
         self._deferred = weakref.ref(deferred)
+        return deferred
 
     def _deferred_gradient(self) -> DeferredGradient | None:
         return None if self._deferred is None else self._deferred()
+
+    def _deferring(self) -> DeferredGradient | None:
+        """Where this call's gradient goes, unless it must be stored."""
+        deferred = self._deferred_gradient()
+        return deferred if deferred and deferred.takes(self._own_parameters()) else None
+
+    def _end_step(self) -> None:
+        if deferred := self._deferred_gradient():
+            deferred.clear()
+            deferred.bypassed_by = None
+        self._later_checks.end_step()
+
+    def _follow_new_parameters(self) -> None:
+        """`to_empty` and `load_state_dict(assign=True)` replace the parameters."""
+        if deferred := self._deferred_gradient():
+            deferred.parameters = self._own_parameters()
 
     def _bound_shard(self) -> Shard:
         """The engine, pointed at the parameters as they are now."""
@@ -267,6 +388,7 @@ class ShardedSoftmaxHead(torch.nn.Module):
                 "use head.save and head.load to change the number of ranks"
             )
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._follow_new_parameters()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follow a parent to another device, but stay float32 when it is cast."""
@@ -276,11 +398,18 @@ class ShardedSoftmaxHead(torch.nn.Module):
             return fn(tensor) if trial.dtype == tensor.dtype else tensor.to(trial.device)
 
         self._shard = None
-        return super()._apply(move_only, recurse)
+        super()._apply(move_only, recurse)
+        self._follow_new_parameters()
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no optimizer, and builds its own engine."""
-        return {**super().__getstate__(), "_shard": None, "_deferred": None}
+        fresh = dict.fromkeys(("_shard", "_deferred", "_recent_calls", "_later_checks"))
+        return super().__getstate__() | fresh
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A head that was pickled by version 0.1.0 has no `fixed_batch`.
+        super().__setstate__({"_fixed_batch": False} | state)
+        self._start_afresh()
 
 
 def _on_host(value: Any) -> Any:

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
-from mpsoftmax.torch.deferred import DeferredGradient
+from mpsoftmax.torch import device_checks, replay
+from mpsoftmax.torch.deferred import spot_check, version_of
 from mpsoftmax.torch.head import ShardedSoftmaxHead
-from mpsoftmax.torch.replay import Replay, addresses
+
+Rule = tuple[SGD | AdamW, list[Tensor]]
 
 
-def _count_foreign_step(head: weakref.ref[ShardedSoftmaxHead], *_: Any) -> None:
-    """Fused optimizers leave no trace of writing, so the engine's copy would enabled stale."""
-    if (alive := head()) is not None and alive.weight.grad is not None:
-        increment_version(alive.weight)
+def _require_same_weights(same: np.ndarray | bool) -> None:
+    if not same:
+        raise ValueError(
+            "the head's weight changed between the forward pass and the step, where ShardSGD and "
+            "ShardAdamW compute its gradient: for SAM, AWP and the like, train the head with a "
+            "torch.optim optimizer"
+        )
 
 
 class _ShardOptimizer(torch.optim.Optimizer):
@@ -37,14 +40,27 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} takes the ShardedSoftmaxHead itself, not a "
                 f"{type(head).__name__}"
             )
-        for name in ("lr", "weight_decay"):
-            real_number(name, defaults[name], 0)
-        self._head, self._deferred = head, DeferredGradient(head.weight.device, states)
+        lr = defaults["lr"]
+        real_number("lr", lr.item() if isinstance(lr, Tensor) and lr.ndim == 0 else lr, 0)
+        real_number("weight_decay", defaults["weight_decay"], 0)
+        self._take_charge(head, states)
         super().__init__([*head.parameters(), self._deferred.proxy], defaults)
-        self._replay: Replay[bool] = Replay()
-        head._hand_gradient_to(self._deferred)
-        hook = register_optimizer_step_post_hook(partial(_count_foreign_step, weakref.ref(head)))
-        weakref.finalize(self, hook.remove)
+
+    def _take_charge(self, head: ShardedSoftmaxHead, states: int) -> None:
+        self._head, self._deferred = head, head._defer_gradient()
+        self._deferred.state_copies = states
+        self._replay: replay.Replay[Tensor | None] = replay.Replay()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy trains a copy of the head."""
+        return super().__getstate__() | {"trains": (self._head, self._deferred.state_copies)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # `load_state_dict` comes through here too, without a head.
+        super().__setstate__({key: value for key, value in state.items() if key != "trains"})
+        if "trains" in state:
+            self._take_charge(*state["trains"])
+            self.param_groups[0]["params"][-1] = self._deferred.proxy
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -53,76 +69,93 @@ class _ShardOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._deferred.clear()
-        self._head.weight.grad = None
-        if self._head.bias is not None:
-            self._head.bias.grad = None
+        self._deferred.bypassed_by = None
+        for parameter in self._head._own_parameters():
+            parameter.grad = None
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply and use up the backward passes since the last step."""
+        """Apply the accumulated gradient and clear it, so that a second `step` does nothing."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         head, deferred = self._head, self._deferred
-        if any(p.grad is not None for p in head.parameters()):
-            raise ValueError(
-                f"the head's parameters have a stored gradient, which {type(self).__name__} would "
-                "drop: if they are used outside the head, train them with a torch.optim optimizer"
-            )
-        if deferred.queue():
-            # Kernels write behind autograd's back.
-            increment_version(head.weight)
-            with torch.no_grad():
-                self._apply_passes()
-            deferred.replay_in_use = False
-        deferred.end_step()
+        with head._ranks.failures, torch.no_grad():
+            deferred.bypassed_by = None
+            deferred.check_in_charge()
+            if any(p.grad is not None for p in head._own_parameters()):
+                raise ValueError(
+                    f"the head's parameters have a stored gradient, which {type(self).__name__} "
+                    "would drop. If they have hooks, or are used outside the head or through "
+                    "functional_call, train them with a torch.optim optimizer"
+                )
+            if deferred.queue():
+                _require_same_weights(deferred.weight_versions <= {version_of(head.weight)})
+                # Kernels write behind autograd's back.
+                increment_version(head.weight)
+                same, deferred.replay_in_use = self._apply_passes(), False
+                self._check_later(same)
+        head._end_step()
         return loss
 
-    def _apply_passes(self) -> None:
-        shard, parameters = self._head._bound_shard(), (self._head.weight, self._head.bias)
-        scale, enabled = self._scale_and_enabled()
-        lr = shard.ops.full((), float(self.param_groups[0]["lr"]))
-        trained = [
-            self._rule(p, enabled) if p is not None and p.requires_grad else None
-            for p in parameters
-        ]
-
-        def apply(queue: PassQueue, *scalars: Tensor) -> bool:
-            weight, bias = (t and TensorUpdate(*t, *scalars) for t in trained)
-            with torch.autocast(shard.weight.device.type, enabled=False):
-                queue.step(shard, weight, bias)
-            return True
-
-        if (only := self._deferred.replayed_alone()) is None:
-            apply(self._deferred.queue(), lr, scale, enabled)
+    def _check_later(self, same_weights: Tensor | None) -> None:
+        if same_weights is None:
             return
-        # The forward graph's own call is in the signature, and so lives as long as this graph.
-        signature = (
-            self._deferred.forward_replay.result.forward,
-            *(t and (t[0], addresses(*t[1])) for t in trained),
-        )
-        self._replay(
-            signature,
-            lambda upstream, *scalars: apply(
-                PassQueue([BackwardPass(only.forward, upstream)]), *scalars
-            ),
-            [only.upstream, lr, scale, enabled],
+        if device_checks.reading_waits(same_weights):
+            self._head._later_checks.add_to_step(same_weights, _require_same_weights)
+        else:
+            _require_same_weights(bool(same_weights))
+
+    def _apply_passes(self) -> Tensor | None:
+        """Returns whether the passes saw the present weights. If not, it has changed nothing."""
+        deferred, head, shard = self._deferred, self._head, self._head._bound_shard()
+        device, lr = shard.weight.device, self.param_groups[0]["lr"]
+        if replay.capturing(device):
+            self._check_capture(lr)
+        rules = [self._rule(p) if p.requires_grad else None for p in head._own_parameters()]
+
+        def apply(queue: PassQueue, factor: Tensor, lr: Any, *scaler: Tensor | None) -> Any:
+            (loss_scale, overflow), same = scaler, None
+            if deferred.weight_bits:
+                same = (torch.stack(deferred.weight_bits) == spot_check(shard.weight)).all()
+            flags = [same, deferred.labels_good, None if overflow is None else overflow.sum() == 0]
+            enabled = torch.stack([flag for flag in flags if flag is not None]).all()
+            scale = factor if loss_scale is None else factor / loss_scale.reshape(())
+            lr = lr.to(device, torch.float32) if isinstance(lr, Tensor) else shard.ops.full((), lr)
+            updates = [rule and TensorUpdate(*rule, lr, scale, enabled) for rule in rules]
+            for rule, state in filter(None, rules):
+                if isinstance(rule, AdamW):
+                    state[-1].add_(enabled)
+            with torch.autocast(device.type, enabled=False):
+                queue.step(shard, updates[0], updates[1] if len(updates) > 1 else None)
+            return same
+
+        scaler = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
+        inputs = [deferred.factor, lr if isinstance(lr, Tensor) else float(lr), *scaler]
+        if (only := deferred.replayed_alone()) is None:
+            return apply(deferred.queue(), *inputs)
+        # The forward graph's own pass is in the signature, and so lives as long as this graph.
+        arrays = (rule and (rule[0], replay.addresses(*rule[1])) for rule in rules)
+        return self._replay(
+            (deferred.forward_replay.result.forward, *arrays),
+            lambda up, *rest: apply(PassQueue([BackwardPass(only.forward, up)]), *rest),
+            [only.upstream, *inputs],
         )
 
-    def _scale_and_enabled(self) -> tuple[Tensor, Tensor]:
-        scale, good = self._deferred.factor, self._deferred.labels_good
-        enabled = torch.ones_like(scale) if good is None else good
-        if (loss_scale := getattr(self, "grad_scale", None)) is not None:
-            scale = scale / loss_scale.reshape(())
-        if (overflow := getattr(self, "found_inf", None)) is not None:
-            enabled = enabled * (overflow.reshape(()) == 0)
-        return scale, enabled
+    def _check_capture(self, lr: Any) -> None:
+        if not (isinstance(lr, Tensor) and lr.is_cuda):
+            raise ValueError(
+                f"a CUDA graph would keep the learning rate at {lr} for ever: give "
+                f"{type(self).__name__} its lr as a tensor on the GPU"
+            )
 
     def _state(self, parameter: Tensor, name: str) -> Tensor:
         if name not in self.state[parameter]:
+            if replay.capturing(parameter.device):
+                raise ValueError(f"take a step before capturing one, or each would zero {name}")
             self.state[parameter][name] = torch.zeros_like(parameter)
         return self.state[parameter][name]
 
-    def _rule(self, parameter: Tensor, enabled: Tensor) -> tuple[SGD | AdamW, list[Tensor]]:
+    def _rule(self, parameter: Tensor) -> Rule:
         """The rule for this step, and the parameter's state."""
         raise NotImplementedError
 
@@ -131,9 +164,14 @@ class ShardSGD(_ShardOptimizer):
     """`torch.optim.SGD` for a head. With sampling, it touches only the sampled rows."""
 
     def __init__(
-        self, head: ShardedSoftmaxHead, lr: float, momentum: float = 0.0,
-        weight_decay: float = 0.0, *, nesterov: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        head: ShardedSoftmaxHead,
+        lr: float | Tensor,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        *,
+        nesterov: bool = False,
+    ) -> None:
         real_number("momentum", momentum, 0, above=nesterov)
         defaults = {
             "lr": lr,
@@ -143,7 +181,7 @@ class ShardSGD(_ShardOptimizer):
         }
         super().__init__(head, defaults, states=int(momentum > 0))
 
-    def _rule(self, parameter: Tensor, enabled: Tensor) -> tuple[SGD | AdamW, list[Tensor]]:
+    def _rule(self, parameter: Tensor) -> Rule:
         group = self.param_groups[0]
         state = [self._state(parameter, "momentum_buffer")] if group["momentum"] else []
         return SGD(group["momentum"], group["weight_decay"], group["nesterov"]), state
@@ -156,21 +194,25 @@ class ShardAdamW(_ShardOptimizer):
     """
 
     def __init__(
-        self, head: ShardedSoftmaxHead, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8, weight_decay: float = 1e-2,
-    ) -> None:  # fmt: skip
+        self,
+        head: ShardedSoftmaxHead,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
         real_number("eps", eps, 0, above=True)
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers in [0, 1), not {betas}")
         defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         super().__init__(head, defaults, states=2)
 
-    def _rule(self, parameter: Tensor, enabled: Tensor) -> tuple[SGD | AdamW, list[Tensor]]:
+    def _rule(self, parameter: Tensor) -> Rule:
         group, state = self.param_groups[0], self.state[parameter]
         state["step"] = (
-            state["step"].to(enabled.device) if "step" in state else parameter.new_zeros(())
+            state["step"].to(parameter.device) if "step" in state else parameter.new_zeros(())
         )
         moments = [self._state(parameter, name) for name in ("exp_avg", "exp_avg_sq")]
         beta1, beta2 = group["betas"]
         rule = AdamW(beta1, beta2, group["eps"], group["weight_decay"])
-        return rule, [*moments, state["step"].add_(enabled)]
+        return rule, [*moments, state["step"]]

@@ -1,8 +1,12 @@
-"""CUDA graphs for heads so small that launching their kernels takes longer than running them."""
+"""CUDA graphs for heads so small that launching their kernels takes longer than running them.
+
+Collectives stay outside: each one ends a graph, and another begins after it.
+"""
 
 from __future__ import annotations
 
 import gc
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -16,14 +20,47 @@ LAUNCH_BOUND = 2**37
 # Calls in a row with one signature before it is captured. Odd batches are not worth a graph.
 _REPEATS = 3
 
+_thread = threading.local()
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def outside_graphs(action: Callable[[], None]) -> None:
+    """Do it now or, while a `Replay` is capturing, at this point of each replay."""
+    recording = getattr(_thread, "recording", None)
+    if recording is None:
+        action()
+    else:
+        recording.end_graph()
+        recording.actions.append(action)
+        recording.begin_graph()
+
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+class _Recording:
+    """Graphs that share their memory, and the actions between them."""
+
+    def __init__(self) -> None:
+        self.actions: list[Callable[[], None]] = []
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def begin_graph(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def end_graph(self) -> None:
+        self._graph.capture_end()
+        self.actions.append(self._graph.replay)
+
+
 class Replay(Generic[T]):
-    """Runs a function of tensors, as a graph once its signature has repeated.
+    """Runs a function of tensors and numbers, as graphs once its signature has repeated.
 
     The signature must cover all else that the function depends on, such as the addresses of the
     tensors that it closes over. A graph's results are overwritten by its next replay.
@@ -32,44 +69,54 @@ class Replay(Generic[T]):
     def __init__(self) -> None:
         self._seen: tuple[Hashable, int] = (None, 0)
         self._signature: Hashable = None
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: list[Tensor] = []
+        self._actions: list[Callable[[], None]] = []
+        self._inputs: list[Tensor | None] = []
         self.result: Any = None
 
-    def __call__(
-        self, signature: Hashable, function: Callable[..., T], inputs: Sequence[Tensor]
-    ) -> T:
-        signature = (signature, *((tensor.shape, tensor.dtype) for tensor in inputs))
+    def __call__(self, signature: Hashable, function: Callable[..., T], inputs: Sequence[Any]) -> T:
+        """The first input is a tensor. In a graph, the function gets the numbers as tensors too."""
+        kinds = [(a.shape, a.dtype) if isinstance(a, Tensor) else type(a) for a in inputs]
+        signature = (signature, *kinds)
         self._seen = (signature, self._seen[1] + 1 if signature == self._seen[0] else 1)
         if signature != self._signature:
             if self._seen[1] < _REPEATS:
                 return function(*inputs)
             self._capture(function, inputs)
             self._signature = signature
-        assert self._graph is not None
-        for static, tensor in zip(self._inputs, inputs, strict=True):
-            static.copy_(tensor)
-        self._graph.replay()
+        for static, value in zip(self._inputs, inputs, strict=True):
+            if static is not None:
+                (static.copy_ if isinstance(value, Tensor) else static.fill_)(value)
+        for action in self._actions:
+            action()
         return self.result
 
-    def _capture(self, function: Callable[..., T], inputs: Sequence[Tensor]) -> None:
+    def _capture(self, function: Callable[..., T], inputs: Sequence[Any]) -> None:
         device = inputs[0].device
-        self._signature = self._graph = self.result = None
-        self._inputs = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in inputs]
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        self._signature, self._actions, self.result = None, [], None
+        self._inputs = [_static(value, device) for value in inputs]
+        recording, collecting = _Recording(), gc.isenabled()
         # Freeing another graph in the middle would spoil the capture.
         gc.disable()
         try:
             with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
-                graph.capture_begin(capture_error_mode="thread_local")
+                recording.begin_graph()
+                _thread.recording = recording
                 try:
                     self.result = function(*self._inputs)
                 finally:
-                    graph.capture_end()
+                    _thread.recording = None
+                    recording.end_graph()
         finally:
             if collecting:
                 gc.enable()
-        self._graph = graph
+        self._actions = recording.actions
+
+
+def _static(value: Tensor | float | None, device: torch.device) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device=device)
+    dtype = torch.int64 if isinstance(value, int) else torch.float32
+    return None if value is None else torch.empty((), dtype=dtype, device=device)
 
 
 def addresses(*tensors: Tensor | None) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ def test_keeps_every_positive_and_fills_the_quota(data, size, rate, key):
 def test_negatives_are_equally_likely():
     state, counts, targets = SamplingState(0), np.zeros(53), torch.tensor([0, 7, 7, -1, 52])
     for _ in range(2000):
-        counts[draw_sample(OPS, targets, range(53), 0.25, state.next_key(True)).rows] += 1
+        counts[draw_sample(OPS, targets, range(53), 0.25, state.next_key()).rows] += 1
     assert counts[[0, 7, 52]].tolist() == [2000] * 3
     # 10 of 50, within 4.5 standard deviations.
     assert np.delete(counts, [0, 7, 52]) == pytest.approx(400, abs=80)

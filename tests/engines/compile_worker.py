@@ -13,10 +13,10 @@ from triton.compiler import ASTSource
 from mpsoftmax.engines.triton import exponentials
 
 
-def shared_bytes(capability, dtype, element):
+def shared_bytes(capability, dtype, element, centers=1):
     torch.cuda.get_device_capability = lambda _: divmod(capability, 10)
     hopper = exponentials.has_hopper_features(torch.device("cuda"))
-    tiling = exponentials.choose_tiling(dtype, hopper)
+    tiling = exponentials.choose_tiling(dtype, hopper, centers)
     rows, classes, depth, warps, stages, descriptors = tiling
     tiles = {"x": [rows, depth], "weight": [classes, depth], "out": [classes // 2, rows]}
     types = {
@@ -24,11 +24,11 @@ def shared_bytes(capability, dtype, element):
             name: f"tensordesc<{element}{tile}>" if descriptors else f"*{element}"
             for name, tile in tiles.items()
         },
-        "arrays": ("*fp32", "*fp32", "*fp32", "*i64"),
-        **dict.fromkeys(("batch", "count", "first_class", "out_stride"), "i32"),
+        "arrays": exponentials._Arrays("*fp32", "*fp32", "*fp32", "*fp32", "*i64", "*fp32", "fp32"),
+        **dict.fromkeys(("batch", "count", "first_row", "out_stride"), "i32"),
         "K": "constexpr",
     }
-    constants = {"K": exponentials._Constants(tiling, 512, 512, 0.0, 64)}
+    constants = {"K": exponentials._Constants(tiling, 512, 512, 0.0, 64, centers)}
     # Only aligned loads are pipelined, which is what takes shared memory.
     aligned = {(i,): [["tt.divisibility", 16]] for i, t in enumerate(types.values()) if "*" in t}
     source = ASTSource(exponentials._exponentials, types, constants, aligned)
@@ -37,5 +37,5 @@ def shared_bytes(capability, dtype, element):
 
 
 if __name__ == "__main__":
-    for names in (("bfloat16", "bf16"), ("float32", "fp32")):
+    for names in (("bfloat16", "bf16"), ("float32", "fp32"), ("bfloat16", "bf16", 2)):
         print(shared_bytes(int(sys.argv[1]), *names))

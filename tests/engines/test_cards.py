@@ -17,5 +17,10 @@ def test_the_forward_kernel_fits_in_shared_memory(capability):
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
-    half, single = map(int, printed.split())
-    assert 0 < min(half, single) <= max(half, single) <= SHARED_KIB[capability] * 1024
+    half, single, centers = map(int, printed.split())
+    assert (
+        0
+        < min(half, single, centers)
+        <= max(half, single, centers)
+        <= SHARED_KIB[capability] * 1024
+    )

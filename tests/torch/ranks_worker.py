@@ -15,9 +15,9 @@ from mpsoftmax.torch import (
     ShardedEmbedding,
     ShardedSoftmaxHead,
     ShardSGD,
-    batch,
     clip_grad_norm_,
     collectives,
+    device_checks,
 )
 from mpsoftmax.torch import head as head_module
 from tests.reference import SETTINGS, TOLERANCE, assert_close, dense_losses, make_problem
@@ -137,7 +137,7 @@ def main(rank, size, backend, engine, folder):
     )
     # One rank goes through the collectives too, and the CPU checks labels late, as a GPU does.
     head_module.ranks_of = lambda group: collectives.Ranks(dist.group.WORLD)
-    batch.reading_waits = lambda tensor: True
+    device_checks.reading_waits = lambda tensor: True
     equal, unequal = [4] * size, [5, 0, 2, 1, 0, 3, 1, 2][:size]
     for number, reduction in enumerate(["mean", "sum", "none"]):
         for sizes in (equal, unequal):

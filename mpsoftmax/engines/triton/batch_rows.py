@@ -33,6 +33,7 @@ def prepare(
     classes: tl.tensor,
     ignored: tl.tensor,
     NORMALIZE: tl.constexpr,
+    CENTERS: tl.constexpr,
     count: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
@@ -52,8 +53,18 @@ def prepare(
     label = tl.load(labels + rows * label_stride, real, -1)
     target = label - first_class
     owned = (target >= 0) & (target < classes) & (label != ignored)
-    target = tl.where(owned, target, -1)
+    target = tl.where(owned, target * CENTERS, -1)
     logit = tl.sum(x * _target_vectors(weight, target, NORMALIZE, TILING), 1)[:, None]
+    if CENTERS > 1:
+        closest = tl.zeros_like(target)
+        for center in tl.static_range(1, CENTERS):
+            vectors = _target_vectors(
+                weight, tl.where(owned, target + center, -1), NORMALIZE, TILING
+            )
+            other = tl.sum(x * vectors, 1)[:, None]
+            closest = tl.where(other > logit, center, closest)
+            logit = tl.maximum(logit, other, tl.PropagateNan.ALL)
+        tl.store(out.centers + rows, closest, real)
     if bias is not None:
         logit += tl.load(bias + target, owned, 0.0)
     tl.store(out.label_rows + rows, target, real)
@@ -97,7 +108,10 @@ def embedding_gradient(
     weight, weighted_rows, row_sum, slopes, out = arrays
     rows, columns, real, inside = row_tile(count, TILING)
     at, slopes = rows * TILING.width + columns, slopes + rows * slope_stride
-    vectors = _target_vectors(weight, tl.load(batch.label_rows + rows, real, -1), NORMALIZE, TILING)
+    target = tl.load(batch.label_rows + rows, real, -1)
+    if batch.centers is not None:
+        target += tl.load(batch.centers + rows, real, 0)
+    vectors = _target_vectors(weight, target, NORMALIZE, TILING)
     factor = _softmax_factor(softmax, rows, real) * tl.load(slopes + 1, real, 0.0)
     gradient = tl.load(weighted_rows + at, inside, 0.0) * factor
     gradient += vectors * tl.load(slopes, real, 0.0)

@@ -39,6 +39,7 @@ class TritonEngine(BlockwiseEngine):
         super().__init__(ops, budget)
         self._device, self._card = ops.device, exponentials.Card.of(ops.device)
         self._copy: OperandCopy | None = None
+        self._captured = False
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton launches on the current device, wherever the tensors are."""
@@ -75,15 +76,15 @@ class TritonEngine(BlockwiseEngine):
             label_rows=empty((count,), "int64"),
             owned=empty((count,)),
             target=empty((count,)),
+            centers=empty((count,), "int64") if options.sub_centers > 1 else None,
         )
         embeddings = embeddings if embeddings.stride(1) == 1 else embeddings.contiguous()
         inputs = (embeddings, labels, forward.weight, forward.bias)
         strides = (embeddings.stride(0), labels.stride(0), batch.operand.stride(0))
         ignored = -1 if options.ignore_index is None else options.ignore_index
-        classes = (forward.classes.start, len(forward.classes), ignored, options.unit_weights)
-        self._launch(
-            batch_rows.prepare, (count, width), inputs, strides, batch, options.scale, *classes
-        )
+        classes = (forward.classes.start, len(forward.classes), ignored)
+        numbers = (options.scale, *classes, options.unit_weights, options.sub_centers)
+        self._launch(batch_rows.prepare, (count, width), inputs, strides, batch, *numbers)
         return batch
 
     def class_rows(self, forward: ForwardPass, block: range, space: Workspace) -> Tensor:
@@ -149,7 +150,8 @@ class TritonEngine(BlockwiseEngine):
     def _extra_terms(self, terms: ExtraTerms) -> tuple[Tensor, Tensor, Tensor | None]:
         sums, rows = torch.empty_like(terms.x), terms.lead.blocks[-1].stop
         places = torch.full((rows,), -1, dtype=torch.int32, device=self._device)
-        targets, order = terms.targets.sort(stable=True)
+        targets = terms.targets if terms.centers is None else terms.targets + terms.centers
+        targets, order = targets.sort(stable=True)
         arrays = (terms.x, terms.target_slopes.contiguous(), targets, order, sums, places)
         self._launch(batch_rows.sum_targets, sums.shape, arrays)
         return places, sums, None if terms.smoothing is None else terms.smoothing.weight
@@ -180,9 +182,10 @@ class TritonEngine(BlockwiseEngine):
         return True
 
     def _may_copy(self, forward: ForwardPass) -> bool:
-        """A CUDA graph could not notice that the copy has gone stale."""
-        capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        return forward.sample is None and forward.dtype != "float32" and not capturing
+        """A CUDA graph neither notices a stale copy nor leaves a trace of its own updates."""
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            self._captured = True
+        return forward.sample is None and forward.dtype != "float32" and not self._captured
 
     def _usable_copy(self, forward: ForwardPass) -> Lease | None:
         if self._copy is None or not (self._may_copy(forward) and self._copy.is_of(forward.weight)):

@@ -13,6 +13,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mpsoftmax.core.passes import FLOOR, ForwardPass
 from mpsoftmax.engines.blocks import Exponentials
+from mpsoftmax.engines.triton import logit_functions
+from mpsoftmax.engines.triton.logit_functions import apply_function
 from mpsoftmax.engines.triton.tile_sums import join_tiles
 
 
@@ -30,6 +32,8 @@ class Tiling(NamedTuple):
 _HOPPER = Tiling(128, 256, 64, 8, 4, True)
 _PORTABLE = Tiling(128, 128, 32, 4, 4, False)
 _FLOAT32 = Tiling(128, 64, 32, 4, 3, False)
+# The best logit so far and its centre take twice the registers of a product.
+_SUB_CENTERS = Tiling(128, 64, 64, 4, 3, False)
 
 # Row tiles that sweep the classes together: their part of the embeddings stays in the L2 cache.
 _GROUP = tl.constexpr(16)
@@ -66,15 +70,32 @@ class _Constants(NamedTuple):
     stride: int
     peak: float
     shift_step: int
+    centers: int = 1
+    function: int = 0
 
 
-def choose_tiling(dtype: str, hopper: bool) -> Tiling:
-    return _FLOAT32 if dtype == "float32" else _HOPPER if hopper else _PORTABLE
+class _Arrays(NamedTuple):
+    """The first three are results of shape (tiles, B)."""
+
+    totals: Tensor
+    shifts: Tensor | None
+    maxima: Tensor | None
+    offsets: Tensor | None
+    targets: Tensor
+    curriculum: Tensor | None
+    # The cap, the logit above which filtering drops a class, or CurricularFace's scale.
+    limit: float
+
+
+def choose_tiling(dtype: str, hopper: bool, centers: int = 1) -> Tiling:
+    if dtype == "float32":
+        return _FLOAT32
+    return _SUB_CENTERS if centers > 1 else _HOPPER if hopper else _PORTABLE
 
 
 @triton.jit
 def _load_tile(
-    source: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, K: tl.constexpr
+    source: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, STRIDE: tl.constexpr, K: tl.constexpr
 ) -> tl.tensor:
     first, column, count = place
     if K.tiling.descriptors:
@@ -82,8 +103,22 @@ def _load_tile(
     else:
         rows, columns = first + tl.arange(0, ROWS), column + tl.arange(0, K.tiling.depth)
         inside = (rows[:, None] < count) & (columns[None, :] < K.width)
-        tile = tl.load(source + rows[:, None] * K.stride + columns[None, :], inside, 0.0)
+        tile = tl.load(source + rows[:, None] * STRIDE + columns[None, :], inside, 0.0)
     return tile
+
+
+@triton.jit
+def _product(x: tl.tensor, weight: tl.tensor, tile: tl.tuple, K: tl.constexpr) -> tl.tensor:
+    row, first, batch, count = tile
+    ROWS: tl.constexpr = K.tiling.rows
+    CLASSES: tl.constexpr = K.tiling.classes
+    logits = tl.zeros((ROWS, CLASSES), tl.float32)
+    for column in range(0, K.width, K.tiling.depth):
+        a = _load_tile(x, (row, column, batch), ROWS, K.stride, K)
+        b = _load_tile(weight, (first, column, count), CLASSES, K.stride * K.centers, K)
+        # Three TF32 products are as exact as float32. Other types ignore the option.
+        logits = tl.dot(a, b.T, logits, input_precision="tf32x3")
+    return logits
 
 
 @triton.jit
@@ -99,7 +134,61 @@ def _hide(logits: tl.tensor, target: tl.tensor, first: tl.tensor, count: tl.tens
     return bits.to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["batch", "count", "first_class"])
+@triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Storing by halves leaves shared memory for one more stage of operands."""
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _store(
+    logits: tl.tensor, slopes: tl.tensor, out: tl.tuple, tile: tl.tuple, K: tl.constexpr
+) -> tl.tensor:
+    """Store the shifted logits' exponentials times their slopes, and return each row's sum."""
+    matrix, stride, closest = out
+    row, first, _, count = tile
+    values = tl.exp2(logits * _LOG2_E)
+    if K.tiling.descriptors:
+        matrix.store([first, row], (values * slopes).to(matrix.dtype).T)
+    else:
+        rows = row + tl.arange(0, logits.shape[0])[:, None]
+        classes = first + tl.arange(0, logits.shape[1])[None, :]
+        for center in tl.static_range(K.centers):
+            stored = values * slopes
+            if K.centers > 1:
+                stored = tl.where(closest == center, stored, 0.0)
+            places = matrix + (classes * K.centers + center) * stride + rows
+            tl.store(places, stored, (classes < count) & (rows < stride))
+    return tl.sum(values, 1)
+
+
+@triton.jit
+def _finish(
+    logits: tl.tensor, arrays: tl.tuple, out: tl.tuple, tile: tl.tuple, K: tl.constexpr
+) -> None:
+    """Everything after the product, for a tile that has a row of its own in the results."""
+    row, first, batch, count = tile
+    rows = row + tl.arange(0, logits.shape[0])
+    slots, real = first // logits.shape[1] * batch + rows, rows < batch
+    if arrays.maxima is not None:
+        tl.store(arrays.maxima + slots, tl.max(logits, 1), real)
+    logits, slopes = apply_function(logits, arrays, rows, real, K.function)
+    if arrays.shifts is not None:
+        shift = tl.maximum(tl.max(logits, 1), _FLOOR) - K.peak
+        if K.shift_step > 0:
+            shift = tl.floor(shift / K.shift_step + 0.5) * K.shift_step
+        tl.store(arrays.shifts + slots, shift, real)
+        logits -= shift[:, None]
+    if K.tiling.descriptors and K.function == 0:
+        left, right = _halves(logits)
+        total = _store(left, slopes, out, tile, K)
+        total += _store(right, slopes, out, (row, first + left.shape[1], batch, count), K)
+    else:
+        total = _store(logits, slopes, out, tile, K)
+    tl.store(arrays.totals + slots, total, real)
+
+
+@triton.jit(do_not_specialize=["batch", "count", "first_row"])
 def _exponentials(
     x: tl.tensor,
     weight: tl.tensor,
@@ -107,58 +196,44 @@ def _exponentials(
     arrays: tl.tuple,
     batch: tl.tensor,
     count: tl.tensor,
-    first_class: tl.tensor,
+    first_row: tl.tensor,
     out_stride: tl.tensor,
     K: tl.constexpr,
 ) -> None:
     """Each tile's exponentials and row sums. With `shifts`, relative to the tile's own maxima."""
-    totals, shifts, offsets, targets = arrays
     ROWS: tl.constexpr = K.tiling.rows
     CLASSES: tl.constexpr = K.tiling.classes
     DESCRIPTORS: tl.constexpr = K.tiling.descriptors
     row_tiles, class_tiles = tl.cdiv(batch, ROWS), tl.cdiv(count, CLASSES)
     tiles = row_tiles * class_tiles
     # Neighbouring programs share a tile of the weight, so that it is read from memory once.
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=DESCRIPTORS):
-        group, place = tile // (class_tiles * _GROUP), tile % (class_tiles * _GROUP)
+    for number in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=DESCRIPTORS):
+        group, place = number // (class_tiles * _GROUP), number % (class_tiles * _GROUP)
         height = tl.minimum(_GROUP, row_tiles - group * _GROUP)
-        row, class_tile = (group * _GROUP + place % height) * ROWS, place // height
-        first = class_tile * CLASSES
-        logits = tl.zeros((ROWS, CLASSES), tl.float32)
-        for column in range(0, K.width, K.tiling.depth):
-            a = _load_tile(x, (row, column, batch), ROWS, K)
-            b = _load_tile(weight, (first, column, count), CLASSES, K)
-            # Three TF32 products are as exact as float32. Other types ignore the option.
-            logits = tl.dot(a, b.T, logits, input_precision="tf32x3")
+        row, first = (group * _GROUP + place % height) * ROWS, place // height * CLASSES
+        tile = (row, first, batch, count)
+        logits = _product(x, weight, tile, K)
+        closest = tl.zeros((ROWS, CLASSES), tl.int32)
+        for center in tl.static_range(1, K.centers):
+            other = _product(x, weight + center * K.stride, tile, K)
+            closest = tl.where(other > logits, center, closest)
+            logits = tl.maximum(logits, other, tl.PropagateNan.ALL)
 
         rows = row + tl.arange(0, ROWS)
-        target = (tl.load(targets + rows, rows < batch, -1) - first_class).to(tl.int32)
-        if offsets is not None:
+        target = (tl.load(arrays.targets + rows, rows < batch, -1) - first_row).to(tl.int32)
+        if K.centers > 1:
+            target = tl.where(target < 0, -1, target // K.centers)
+        if arrays.offsets is not None:
             classes = first + tl.arange(0, CLASSES)
-            logits += tl.load(offsets + classes, classes < count, 0.0)[None, :]
-        logits = _hide(logits, target, first, count)
-        slots = class_tile * batch + rows
-        if shifts is not None:
-            shift = tl.maximum(tl.max(logits, 1), _FLOOR) - K.peak
-            if K.shift_step > 0:
-                shift = tl.floor(shift / K.shift_step + 0.5) * K.shift_step
-            tl.store(shifts + slots, shift, rows < batch)
-            logits -= shift[:, None]
-        if DESCRIPTORS:
-            # Storing by halves leaves shared memory for one more stage of operands.
-            left, right = tl.split(logits.reshape(ROWS, 2, CLASSES // 2).permute(0, 2, 1))
-            left = tl.exp2(left * _LOG2_E)
-            out.store([first, row], left.to(out.dtype).T)
-            total = tl.sum(left, 1)
-            right = tl.exp2(right * _LOG2_E)
-            out.store([first + CLASSES // 2, row], right.to(out.dtype).T)
-            total += tl.sum(right, 1)
+            logits += tl.load(arrays.offsets + classes * K.centers, classes < count, 0.0)[None, :]
+        logits, matrix = _hide(logits, target, first, count), (out, out_stride, closest)
+        if DESCRIPTORS and K.function != 0:
+            # The registers cannot hold a whole tile's values and slopes.
+            left, right = _halves(logits)
+            _finish(left, arrays, matrix, tile, K)
+            _finish(right, arrays, matrix, (row, first + CLASSES // 2, batch, count), K)
         else:
-            values, classes = tl.exp2(logits * _LOG2_E), first + tl.arange(0, CLASSES)[None, :]
-            inside = (classes < count) & (rows < out_stride)[:, None]
-            tl.store(out + classes * out_stride + rows[:, None], values, inside)
-            total = tl.sum(values, 1)
-        tl.store(totals + slots, total, rows < batch)
+            _finish(logits, arrays, matrix, tile, K)
 
 
 def exponentials(
@@ -169,25 +244,30 @@ def exponentials(
     card: Card,
 ) -> Exponentials:
     """Fill `out` (rows, B), given the block's rows and offsets. No array has 2^31 elements."""
-    x, (weight, offsets), (count, batch) = forward.batch.operand, classes, out.shape
-    tiling = choose_tiling(forward.dtype, card.hopper)
-    class_tiles = triton.cdiv(count, tiling.classes)
-    totals = out.new_empty((class_tiles, batch), dtype=torch.float32)
-    shifts = torch.empty_like(totals) if forward.shifted else None
+    x, (weight, offsets), centers = forward.batch.operand, classes, forward.options.sub_centers
+    count, batch = len(out) // centers, out.shape[1]
+    tiling = choose_tiling(forward.dtype, card.hopper, centers)
+    function, limit = logit_functions.function_of(forward)
+    class_tiles, parts = triton.cdiv(count, tiling.classes), 1
     programs = class_tiles * triton.cdiv(batch, tiling.rows)
     operands: list[Tensor | TensorDescriptor] = [x, weight, out]
     if tiling.descriptors:
-        programs = min(programs, card.processors)
+        programs, parts = min(programs, card.processors), 2 if function else 1
         operands = [
             TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]),
             TensorDescriptor.from_tensor(weight, [tiling.classes, tiling.depth]),
             TensorDescriptor.from_tensor(out, [tiling.classes // 2, tiling.rows]),
         ]
+    totals = out.new_empty((class_tiles * parts, batch), dtype=torch.float32)
+    shifts = torch.empty_like(totals) if forward.shifted else None
+    maxima = torch.empty_like(totals) if forward.finds_highest else None
     step = 0 if forward.dtype == "float16" else _SHIFT_STEP
-    constants = _Constants(tiling, x.shape[1], x.stride(0), forward.peak, step)
-    arrays = (totals, shifts, offsets, forward.targets)
+    constants = _Constants(tiling, x.shape[1], x.stride(0), forward.peak, step, centers, function)
+    arrays = _Arrays(totals, shifts, maxima, offsets, forward.targets, forward.curriculum, limit)
     sizes = (batch, count, block.start, out.stride(0))
     _exponentials[(programs,)](
         *operands, arrays, *sizes, constants, num_warps=tiling.warps, num_stages=tiling.stages
     )
-    return join_tiles(out, totals, shifts, forward.shifts.get(block), tiling.classes)
+    tile_rows = tiling.classes * centers // parts
+    joined = join_tiles(out, totals, shifts, forward.shifts.get(block), tile_rows)
+    return joined if maxima is None else joined._replace(highest=maxima.amax(0))

@@ -1,0 +1,89 @@
+"""The two things that change with each training call: the sample, and a margin's running values."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+from mpsoftmax.core.matrix import SamplingState
+from mpsoftmax.core.team import Team
+
+# Odd, with well-mixed bits: the fraction of the golden ratio, as a signed integer.
+_STRIDE = 0x9E3779B97F4A7C15 - 2**64
+_tracker = ModuleTracker()
+
+
+class DeviceSamplingState(SamplingState):
+    """Counts on the device, so that each replay of a user's CUDA graph draws another sample."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self._calls = seed, torch.zeros((), dtype=torch.int64, device="cpu")
+
+    @property
+    def calls(self) -> int:
+        return int(self._calls)
+
+    @calls.setter
+    def calls(self, calls: int) -> None:
+        self._calls.fill_(calls)
+
+    def next_key_on(self, device: torch.device) -> Tensor:
+        self._calls = self._calls.to(device).add_(1)
+        return (self._calls * _STRIDE + SamplingState(self.seed).next_key()) >> 8
+
+
+def recomputing() -> bool:
+    """A forward pass inside a backward pass is activation checkpointing's second run."""
+    return _tracker.is_bw
+
+
+@dataclass
+class PastCall:
+    labels: Tensor
+    first_columns: Tensor  # of its embeddings
+    key: Tensor | int | None
+    margin_state: Tensor | None  # after its update
+    recomputed: bool = False
+
+
+class RecentCalls:
+    """Lets a recomputed call use the sample and the running values of its first run.
+
+    PyTorch does not say which call it is repeating, so that is told from the inputs.
+    """
+
+    def __init__(self) -> None:
+        self._calls: deque[PastCall] = deque(maxlen=256)
+
+    def add(
+        self, x: Tensor, labels: Tensor, key: Tensor | int | None, state: Tensor | None
+    ) -> None:
+        columns, state = x.detach()[:, :2].clone(), None if state is None else state.clone()
+        self._calls.append(PastCall(labels.detach(), columns, key, state))
+
+    @torch.no_grad()
+    def find(self, x: Tensor, labels: Tensor, team: Team) -> PastCall:
+        """The closest call on all ranks together; among equals, the last not yet recomputed."""
+        calls, mine = list(self._calls), [math.inf] * len(self._calls)
+        layout = (labels.shape, labels.device)
+        places = [n for n, c in enumerate(calls) if (c.labels.shape, c.labels.device) == layout]
+        if places:
+            others = torch.stack([calls[n].labels.flatten() for n in places]) != labels.flatten()
+            gaps = torch.stack([calls[n].first_columns for n in places]) - x[:, :2]
+            distances = gaps.float().abs().nan_to_num(0, 0).sum((1, 2))
+            for n, distance in zip(places, distances.masked_fill(others.any(1), math.inf).tolist()):
+                mine[n] = distance
+        totals = [sum(parts) for parts in zip(*team.allgather(mine))]
+        if min(totals, default=math.inf) == math.inf:
+            raise ValueError(
+                "activation checkpointing ran the head again with labels that none of its last "
+                f"{self._calls.maxlen} training calls had: keep the head outside the checkpoint"
+            )
+        found = calls[min(range(len(calls)), key=lambda n: (totals[n], calls[n].recomputed, -n))]
+        found.recomputed = True
+        return found
