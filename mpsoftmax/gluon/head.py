@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import copy
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.partition import as_slice, consecutive
 from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.predict import checked_k, predict
+from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.scores import RowScores, scores_and_gradients
 from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
 from mpsoftmax.core.team import together
@@ -196,7 +197,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
             store.write((gradient, gradients), (values, outputs))
             if store.monitor is not None:
                 # The -1e30 of an ignored row's `others` is no overflow.
-                finite = [a.clip(-1e9, math.inf) for a in outputs] if row_shape else outputs
+                finite = [a.clip(-1e9, 1e38) for a in outputs] if row_shape else outputs
                 store.monitor.note_call(xs, finite)
         return outputs
 
@@ -289,6 +290,29 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
 
     def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Any]:
         return {f"{prefix}.{name}" if prefix else name: p for name, p in self._saved.items()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedSoftmaxHead:
+        """The copy has this head's weights and arguments, and no gradient."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        store = self._store
+        store.collect_passes()
+        # A communicator is shared, and the engines' memory and waiting passes are not copied.
+        memo[id(store.processes)] = store.processes
+        for holder in store.holders:
+            memo[id(holder.queue)] = PassQueue()
+            memo[id(holder.shard)] = holder.new_shard()
+        with mx.autograd.pause():
+            for parameter in self.params.values():
+                # An NDArray's own deep copy forgets which CPU context it is on.
+                for array in parameter._data or ():
+                    if isinstance(array, mx.nd.NDArray):
+                        memo[id(array)] = array.copy()
+                if parameter._grad is not None:
+                    memo[id(parameter._grad)] = None
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        for holder in twin._store.holders:
+            holder.reset_gradient()
+        return twin
 
     def __repr__(self) -> str:
         return (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,10 +42,12 @@ class ShardHolder:
         budget = MemoryBudget(ops, options, len(classes), share)
         return Shard(ops, classes, NativeEngine(ops, budget), budget)
 
-    def __init__(self, name: str, ctx: mx.Context, shard: Shard, options: Options) -> None:
-        self.name, self.ctx, self.shard = name, ctx, shard
+    def __init__(
+        self, name: str, ctx: mx.Context, make_shard: Callable[[], Shard], options: Options
+    ) -> None:
+        self.name, self.ctx, self._make_shard = name, ctx, make_shard
+        self.shard = self.new_shard()
         self.stores_gradient = self.holds_ndarrays and options.sample_rate == 1
-        shard.budget.copies_to_come = 2 if self.holds_ndarrays else 1
         # The head adds a `ShardParameter` for "weight", and one for any "bias".
         self.parameters: dict[str, Any] = {}
         self.queue = PassQueue()
@@ -54,6 +56,11 @@ class ShardHolder:
         # For a stored gradient under sampling: the rows that it covers, or None for all.
         self._stored_rows: list[np.ndarray] | None = []
         self._set_fresh_flag = False
+
+    def new_shard(self) -> Shard:
+        shard = self._make_shard()
+        shard.budget.copies_to_come = 2 if self.holds_ndarrays else 1
+        return shard
 
     def join(self, parts: Sequence[Any]) -> Array:
         """NDArrays' rows as one of the engine's arrays, on this shard's device."""
@@ -80,6 +87,10 @@ class ShardHolder:
 
     def set_sampling(self, sampling: bool) -> None:
         self.stores_gradient = self.holds_ndarrays and not sampling
+        self.reset_gradient()
+
+    def reset_gradient(self) -> None:
+        self.fresh = self._set_fresh_flag = False
         for parameter in self.parameters.values():
             if parameter._data is not None:
                 parameter._init_grad()

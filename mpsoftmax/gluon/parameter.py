@@ -49,6 +49,33 @@ def _spread(init: Any, options: Options) -> tuple[float, bool] | None:
     return math.sqrt(init.magnitude / fan / (3 if uniform else 1)), uniform
 
 
+class _PresentGradient(mx.nd.NDArray):
+    """A shard's gradient, which is computed when it is first used after a backward pass.
+
+    Every operator asks an array for its handle. So one that was fetched before the training loop,
+    as people do for clipping, is never a step behind.
+    """
+
+    def __new__(cls, parameter: ShardParameter | None = None, **view: Any) -> Any:
+        # MXNet makes views as `self.__class__(handle=...)`, and those are plain arrays.
+        return (
+            super().__new__(cls) if isinstance(parameter, ShardParameter) else mx.nd.NDArray(**view)
+        )
+
+    def __init__(self, parameter: ShardParameter) -> None:
+        self._parameter, self.writable = parameter, True
+
+    @property
+    def handle(self) -> Any:
+        return self._parameter._present_gradient().handle
+
+    def __del__(self) -> None:
+        """The handle is the parameter's."""
+
+    def __reduce__(self) -> Any:
+        return self._parameter._present_gradient().__reduce__()
+
+
 class ShardParameter(mx.gluon.Parameter):
     """Some classes' rows of the weight or the bias. Whatever `ctx` it is given, it stays put."""
 
@@ -133,6 +160,10 @@ class ShardParameter(mx.gluon.Parameter):
         mx.gluon.Parameter.grad_req.fset(self, request)
 
     def grad(self, ctx: Any = None) -> Any:
+        self._present_gradient(ctx)
+        return _PresentGradient(self)
+
+    def _present_gradient(self, ctx: Any = None) -> Any:
         if self._data is not None and self.grad_req != "null":
             self.store.collect_passes()
             self.holder.expose_gradient()

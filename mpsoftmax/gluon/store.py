@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,9 @@ from mpsoftmax.gluon.processes import HostExchange, Processes
 # MXNet's wheels index with an int32, and their GPU kernels count up to 2^24 past an array's end.
 ARRAY_LIMIT = 2**31 - 2**24
 
+# Calls under `record` that can wait for their backward passes at once, with grad_req="write".
+_MARKS = 1024
+
 
 def fits_one_array(shape: tuple[int, ...]) -> bool:
     return math.prod(shape) < ARRAY_LIMIT
@@ -42,6 +46,7 @@ class _Recorded:
     row_shape: tuple[int, ...]
     exchange: Exchange
     add: bool
+    place: int  # among the marks
     reached: bool = False
 
 
@@ -66,6 +71,9 @@ class ShardStore:
         self._had_rows: dict[mx.Context, bool] = {}
         self._sampling = None if options.seed is None else SamplingState(options.seed)
         self._recorded: list[_Recorded] = []
+        # For each context, a leaf whose gradient is 1 at the calls that its last backward pass
+        # reached. Like the trunk's gradient, each backward pass overwrites it.
+        self._marks: dict[mx.Context, Any] = {}
         # A device whose classes would pass the limit holds several shards.
         rows = (ARRAY_LIMIT - 1) // math.prod(options.class_shape)
         numbers = consecutive(processes.allgather(len(contexts)))
@@ -88,9 +96,9 @@ class ShardStore:
         pools = [kind.memory_pool(device, self.options) for device in devices]
         sharers, holders = Counter(pools), []
         for (place, number, classes), device, pool in zip(mine, devices, pools, strict=True):
-            shard = kind.make_shard(device, classes, self.options, 1 / sharers[pool])
+            make = partial(kind.make_shard, device, classes, self.options, 1 / sharers[pool])
             name = f"{prefix}shard{place:0{digits}}"
-            holders.append(kind(name, contexts[number], shard, self.options))
+            holders.append(kind(name, contexts[number], make, self.options))
         return holders
 
     def assign(self, options: Options) -> None:
@@ -176,18 +184,41 @@ class ShardStore:
             holder.begin_call()
 
     def record(
-        self, outputs: list[Any], row_shape: tuple[int, ...], exchange: Exchange,
+        self,
+        outputs: list[Any],
+        row_shape: tuple[int, ...],
+        exchange: Exchange,
         make_pass: Callable[[int, Array], Pass],
-    ) -> list[Any]:  # fmt: skip
+    ) -> list[Any]:
         """Each output plus its probe, a zero leaf."""
         probes = [mx.nd.zeros(output.shape, output.context) for output in outputs]
         for probe in probes:
             probe.attach_grad(self.grad_req())
-        self._recorded.append(
-            _Recorded(make_pass, probes, row_shape, exchange, self.grad_req() == "add")
-        )
+        add, place = self.grad_req() == "add", self._recorded[-1].place + 1 if self._recorded else 0
+        if not add and self._recorded and place - self._recorded[0].place >= _MARKS:
+            raise ValueError(
+                f"{_MARKS} calls of the head under autograd.record still wait for their backward "
+                "passes: evaluate outside record"
+            )
+        self._recorded.append(_Recorded(make_pass, probes, row_shape, exchange, add, place))
+        marked = probes if add else [self._marked(probe, place % _MARKS) for probe in probes]
         # The backward pass reaches the first operand first.
-        return [probe + output for probe, output in zip(probes, outputs, strict=True)]
+        return [probe + output for probe, output in zip(marked, outputs, strict=True)]
+
+    def _marked(self, probe: Any, place: int) -> Any:
+        if probe.context not in self._marks:
+            self._marks[probe.context] = mx.nd.zeros((_MARKS,), probe.context)
+            self._marks[probe.context].attach_grad()
+        # The gradient of `make_loss` is 1, whatever comes from upstream.
+        mark = mx.nd.make_loss(self._marks[probe.context].slice_axis(0, place, place + 1))
+        return mx.nd.broadcast_add(probe, mark)
+
+    def _upstream(self, recorded: _Recorded, alone: bool) -> Array:
+        """The probes' gradients, without those that a later backward pass has replaced."""
+        parts, place = [probe.grad for probe in recorded.probes], recorded.place % _MARKS
+        if not (alone or recorded.add):
+            parts = [part * self._marks[part.context].grad[place : place + 1] for part in parts]
+        return self.to_engine(parts, recorded.row_shape)
 
     def collect_passes(self, *, discard: bool = False) -> None:
         """Hand the backward passes that have run since the last time to the shards."""
@@ -213,18 +244,19 @@ class ShardStore:
                     probe.grad[:] = 0
 
     def _deliver(self, counted: list[_Recorded], add: bool) -> None:
-        upstreams = [
-            r.exchange.share(self.to_engine([probe.grad for probe in r.probes], r.row_shape))
-            for r in counted
-        ]
-        walks = []
+        upstreams = [r.exchange.share(self._upstream(r, len(counted) == 1)) for r in counted]
+        loops = []
         for number, holder in enumerate(self.holders):
             passes = zip(counted, upstreams, strict=True)
             if holder.trainable():
-                walks.append(
+                loops.append(
                     holder.receive([r.make_pass(number, u[number]) for r, u in passes], add)
                 )
-        in_turn(walks)
+        in_turn(loops)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the head has no calls under way, and no trainer."""
+        return vars(self) | {"_recorded": [], "_marks": {}, "_had_rows": {}, "monitor": None}
 
     def end_step(self) -> None:
         """The weights have changed, so no recorded call can give a gradient any more."""

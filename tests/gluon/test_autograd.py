@@ -1,5 +1,7 @@
 """Whatever Gluon users do with a per-sample loss."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -151,3 +153,50 @@ def test_a_step_without_backward_is_refused(head):
         trainer.step(1)
     trainer.step(1, ignore_stale_grad=True)
     np.testing.assert_array_equal(head.get_weight(), before)
+
+
+@pytest.mark.parametrize("read_between", [False, True])
+@pytest.mark.parametrize("last", [0, 1])
+def test_write_keeps_only_the_last_backward_pass_of_two_waiting_calls(head, last, read_between):
+    problems = [FIRST, SECOND]
+    with mx.autograd.record():
+        calls = [weighted(head, problem, leaves(problem)) for problem in problems]
+    mx.autograd.backward(calls[1 - last])
+    if read_between:
+        head.get_weight()
+    for loss in calls[last]:
+        loss.backward()
+    assert_close(applied_gradient(head), dense(problems[last], **ARCFACE).weight)
+
+
+@pytest.mark.parametrize("sample_rate", [1, 0.5])
+def test_gradient_arrays_fetched_before_the_loop_are_never_stale(sample_rate, samples):
+    head = make_head(FIRST, CTX[:1], sample_rate=sample_rate, **ARCFACE)
+    gradients = [parameter.grad() for parameter in head.collect_params().values()]
+    for problem in (FIRST, SECOND):
+        head.set_weight(FIRST.weight)
+        backward(head, problem, CTX[:1])
+        norm = mx.gluon.utils.clip_global_norm(gradients, 0.5)
+        expected = dense(problem, rows=samples[-1] if samples else None, **ARCFACE).weight
+        assert_close(norm, np.linalg.norm(expected))
+        assert_close(copy.deepcopy(gradients[0]).asnumpy(), expected * 0.5 / norm)
+        assert_close(applied_gradient(head), expected * 0.5 / norm)
+
+
+def test_a_deep_copy_trains_apart_from_its_original(head):
+    backward(head, SECOND, CTX)
+    twin = copy.deepcopy(head)
+    assert_close(backward(twin, FIRST, CTX)[1], dense(FIRST, **ARCFACE).x)
+    assert_close(applied_gradient(twin), dense(FIRST, **ARCFACE).weight)
+    assert_close(applied_gradient(head), dense(SECOND, **ARCFACE).weight)
+
+
+@pytest.mark.parametrize("options", [{"sample_rate": 0.5}, SETTINGS["adaface"]], ids=str)
+def test_a_deep_copy_of_a_parent_goes_on_as_the_original_does(options):
+    parent = mx.gluon.nn.Sequential()
+    parent.add(make_head(FIRST, CTX, **options))
+    ShardedTrainer(parent, "sgd", skip_nonfinite=True)
+    backward(parent[0], SECOND, CTX)
+    heads = [copy.deepcopy(parent)[0], parent[0]]
+    np.testing.assert_equal(*(backward(head, FIRST, CTX) for head in heads))
+    np.testing.assert_equal(*(applied_gradient(head) for head in heads))

@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from mpsoftmax.core import sharded_call
 from mpsoftmax.core.partition import consecutive
 from mpsoftmax.torch import (
+    ArcFace,
     ShardedEmbedding,
     ShardedSoftmaxHead,
     ShardSGD,
@@ -20,8 +22,17 @@ from mpsoftmax.torch import (
     device_checks,
 )
 from mpsoftmax.torch import head as head_module
-from tests.reference import SETTINGS, TOLERANCE, assert_close, dense_losses, make_problem
-from tests.torch.harness import DEVICE, make_head, on_device
+from tests.reference import (
+    MORE_SETTINGS,
+    SETTINGS,
+    TOLERANCE,
+    assert_close,
+    dense,
+    dense_losses,
+    make_problem,
+    own_loss,
+)
+from tests.torch.harness import DEVICE, backward, make_head, on_device
 
 ARCFACE = SETTINGS["arcface"]
 
@@ -32,7 +43,7 @@ def my_rows(sizes):
 
 
 def trunk_and_head_equal_the_dense_model(engine, sizes, reduction, name, late):
-    options, mine = dict(SETTINGS[name]), my_rows(sizes)
+    options, mine = dict((SETTINGS | MORE_SETTINGS)[name]), my_rows(sizes)
     problem = make_problem(sum(sizes), 29, 16, **options)
     head = make_head(problem, engine=engine, **options)
     options.pop("bias", None)
@@ -67,6 +78,60 @@ def trunk_and_head_equal_the_dense_model(engine, sizes, reduction, name, late):
     assert_close(problem.weight - head.get_weight(), exact[2].grad)
     if problem.bias is not None:
         assert_close(problem.bias - head.get_bias(), exact[3].grad)
+
+
+def scores_equal_the_dense_model(engine, sizes):
+    options, mine = MORE_SETTINGS["centers-filtered"], my_rows(sizes)
+    problem = make_problem(sum(sizes), 29, 16, **options)
+    head, expected = (
+        make_head(problem, engine=engine, **options),
+        dense(problem, loss=own_loss, **options),
+    )
+    optimizer = ShardSGD(head, lr=len(sizes))
+    own = problem._replace(x=problem.x[mine], y=problem.y[mine], upstream=problem.upstream[mine])
+    losses, x_gradient = backward(head, own, own_loss)
+    optimizer.step()
+    if len(losses):
+        assert_close(losses, expected.losses[mine])
+        assert_close(x_gradient, expected.x[mine])
+    assert_close(problem.weight - head.get_weight(), expected.weight)
+
+
+def a_fixed_batch_needs_no_word_between_the_hosts(engine, sizes):
+    """On a GPU, the later steps replay as graphs between the collectives."""
+    problem, mine, last = make_problem(sum(sizes), 29, 16), my_rows(sizes), len(sizes) - 1
+    head = make_head(problem, engine=engine, fixed_batch=True, **ARCFACE)
+    optimizer, weight = ShardSGD(head, lr=0.1), problem.weight.astype(float)
+    x, y = on_device(problem.x[mine]), on_device(problem.y[mine])
+    with pytest.MonkeyPatch.context() as patch:
+        for _ in range(8 if x.is_cuda else 2):
+            head(x.requires_grad_(), y, "sum").backward()
+            optimizer.step()
+            ones = np.ones(len(problem.y))
+            weight = (
+                weight
+                - 0.1 * dense(problem._replace(weight=weight, upstream=ones), **ARCFACE).weight
+            )
+            patch.setattr(collectives._Hosts, "allgather", lambda *_: pytest.fail("hosts talked"))
+    assert_close(problem.weight - head.get_weight(), problem.weight - weight)
+    with pytest.raises(ValueError, match="fixed_batch=True promises"):
+        head(torch.cat([x, x, x.new_ones(1, 16)]), y.new_zeros(2 * len(y) + 1), "sum")
+    if last and min(sizes):
+        head.margin = ArcFace(0.4 if dist.get_rank() == last else 0.5)
+        assert head(x, y, "sum").isnan()
+        optimizer.step()
+        with pytest.raises(ValueError, match="same on every rank"):
+            head.eval()(x, y)
+
+
+def arguments_are_compared(engine):
+    last = dist.get_rank() == dist.get_world_size() - 1
+    with pytest.raises(ValueError, match=r"num_classes must be the same .* 50 on rank 0 but 54"):
+        ShardedSoftmaxHead(54 if last else 50, 16)
+    head = ShardedSoftmaxHead(50, 16, engine=engine, device=DEVICE)
+    head.label_smoothing = 0.1 * last
+    with pytest.raises(ValueError, match="label_smoothing must be the same"):
+        head(torch.ones(1, 16, device=DEVICE), on_device([0]))
 
 
 def sampling_and_prediction(engine, sizes):
@@ -145,6 +210,15 @@ def main(rank, size, backend, engine, folder):
                 trunk_and_head_equal_the_dense_model(
                     engine, sizes, reduction, name, (late + number) % 2
                 )
+    scores_equal_the_dense_model(engine, unequal)
+    a_fixed_batch_needs_no_word_between_the_hosts(engine, equal if size < 3 else unequal)
+    if size > 1:
+        arguments_are_compared(engine)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharded_call, "FEW_PROCESSES", 0)
+        scores_equal_the_dense_model(engine, unequal)
+        for name in ("magface", "centers-curricular"):
+            trunk_and_head_equal_the_dense_model(engine, unequal, "mean", name, True)
     sampling_and_prediction(engine, unequal)
     tied_embedding(engine, unequal)
     bad_input_on_one_rank_raises_on_all(engine)

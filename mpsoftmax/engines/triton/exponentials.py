@@ -153,12 +153,14 @@ def _store(
     else:
         rows = row + tl.arange(0, logits.shape[0])[:, None]
         classes = first + tl.arange(0, logits.shape[1])[None, :]
-        for center in tl.static_range(K.centers):
-            stored = values * slopes
-            if K.centers > 1:
-                stored = tl.where(closest == center, stored, 0.0)
-            places = matrix + (classes * K.centers + center) * stride + rows
-            tl.store(places, stored, (classes < count) & (rows < stride))
+        places, inside = classes * K.centers * stride + rows, (classes < count) & (rows < stride)
+        stored = (values * slopes).to(matrix.dtype.element_ty)
+        if K.centers == 1:
+            tl.store(matrix + places, stored, inside)
+        else:
+            for center in range(K.centers):
+                part = tl.where(closest == center, stored, 0.0)
+                tl.store(matrix + center * stride + places, part, inside)
     return tl.sum(values, 1)
 
 
@@ -214,7 +216,7 @@ def _exponentials(
         tile = (row, first, batch, count)
         logits = _product(x, weight, tile, K)
         closest = tl.zeros((ROWS, CLASSES), tl.int32)
-        for center in tl.static_range(1, K.centers):
+        for center in range(1, K.centers):
             other = _product(x, weight + center * K.stride, tile, K)
             closest = tl.where(other > logits, center, closest)
             logits = tl.maximum(logits, other, tl.PropagateNan.ALL)

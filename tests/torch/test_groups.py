@@ -1,0 +1,75 @@
+"""Subgroups, timeouts and a rank that fails, in real processes."""
+
+import os
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead, collectives, failures, internals
+from tests.reference import assert_close, dense, make_problem
+
+PROBLEM = make_problem(6, 20, 8)
+
+
+def call(head, rows):
+    return head(torch.tensor(PROBLEM.x[rows]), torch.tensor(PROBLEM.y[rows]), "none")
+
+
+def a_subgroup_after_a_group_that_not_all_belong_to(rank):
+    dist.new_group([0])
+    group = dist.new_group([0, 2], timeout=timedelta(seconds=77))
+    if rank != 1:
+        assert internals.timeout_of(group) == timedelta(seconds=77)
+        head = ShardedSoftmaxHead(20, 8, margin=ArcFace(), process_group=group)
+        head.set_weight(PROBLEM.weight)
+        rows = slice(0, 4) if rank == 0 else slice(4, 6)
+        assert (head.process_group, len(head.weight)) == (group, 10)
+        assert_close(call(head, rows), dense(PROBLEM, margin=ArcFace()).losses[rows])
+
+
+def a_rank_that_never_makes_the_head_times_out(rank):
+    group = dist.new_group([0, 1, 2], timeout=timedelta(seconds=2))
+    if rank:
+        with pytest.raises(RuntimeError, match="GLOO_SOCKET_IFNAME"):
+            ShardedSoftmaxHead(20, 8, process_group=group)
+
+
+def a_rank_that_runs_out_of_memory_is_named_by_the_others(rank):
+    failures.POLL_SECONDS, failures.GRACE_SECONDS = 0.1, 1.5
+    collectives._WAIT_SLICE = timedelta(seconds=0.1)
+    head = ShardedSoftmaxHead(20, 8, process_group=dist.new_group([0, 1, 2]))
+
+    def fail(*arguments):
+        raise torch.OutOfMemoryError("no room")
+
+    # If all fail at the same point, all may go on.
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(head._bound_shard().engine, "exponentials", fail)
+        call(head, slice(2))
+    time.sleep(2)
+    assert call(head, slice(2)).isfinite().all()
+    if rank == 1:
+        head._bound_shard().engine.exponentials = fail
+    with pytest.raises(RuntimeError, match="no room" if rank == 1 else "rank 1 failed.*no room"):
+        call(head, slice(2))
+
+
+def main(rank, store):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, timedelta(seconds=120), 3, rank)
+    for case in (
+        a_subgroup_after_a_group_that_not_all_belong_to,
+        a_rank_that_never_makes_the_head_times_out,
+        a_rank_that_runs_out_of_memory_is_named_by_the_others,
+    ):
+        case(rank)
+        dist.barrier()
+    # The last case leaves a collective unfinished.
+    os._exit(0)
+
+
+def test_groups_and_failures(tmp_path):
+    torch.multiprocessing.spawn(main, ((tmp_path / "store").as_uri(),), 3)
