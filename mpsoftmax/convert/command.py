@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"{file} exists; pass --overwrite to replace it")
     source = args.source.expanduser()
     tables = open_source(source, args.classes)
-    classes, width = tables["weight"].shape
+    classes, *centers, width = tables["weight"].shape
     names = _label_map(source, classes)
     (_write_dense if dense else _write_head)(tables, destination)
     if names is None:
@@ -50,8 +50,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         with replacing(labels) as partial:
             partial.write_bytes(names)
-    bias = ", with a bias," if "bias" in tables else ""
-    print(f"Wrote {classes:,} classes of width {width}{bias} to {destination}")
+    extras = [f"{count} sub-centres" for count in centers] + ["a bias"] * ("bias" in tables)
+    more = f", with {' and '.join(extras)}," if extras else ""
+    print(f"Wrote {classes:,} classes of width {width}{more} to {destination}")
     return 0
 
 

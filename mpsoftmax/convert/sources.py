@@ -84,7 +84,8 @@ def _dense(file: Path) -> Tables:
 
 
 def _whole(file: Path, weight: Any, bias: Any) -> Tables:
-    tables = {"weight": Table(_matrix_shape(file, weight), _chunks([(file, weight)]))}
+    shape = _matrix_shape(file, weight, sub_centers=True)
+    tables = {"weight": Table(shape, _chunks([(file, weight)]))}
     if bias is not None:
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"the bias of {file} has shape {bias.shape}, for {len(weight)} rows")
@@ -195,9 +196,11 @@ def _padded(
     return Table((classes, width), _chunks(map(unpadded, range(-(-classes // rows)))))
 
 
-def _matrix_shape(where: Any, array: Any) -> tuple[int, ...]:
+def _matrix_shape(where: Any, array: Any, sub_centers: bool = False) -> tuple[int, ...]:
+    """With `sub_centers`, it may also be (classes, 2 to 8, width)."""
     shape = tuple(array.shape)
-    if len(shape) != 2 or 0 in shape or "float" not in str(array.dtype):
+    has_centers = sub_centers and len(shape) == 3 and 2 <= shape[1] <= 8
+    if (len(shape) != 2 and not has_centers) or 0 in shape or "float" not in str(array.dtype):
         raise ValueError(
             f"{where} holds {array.dtype} {shape}, not a float (classes, width) matrix"
         )

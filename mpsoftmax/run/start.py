@@ -18,6 +18,7 @@ from mpsoftmax.run.progress import Progress
 
 # The place in the data and the optimizer's state mean something else if one of these changes.
 _FIXED_KEYS = ("seed", "batch_size", "accumulate", "optimizer", "momentum", "weight_decay")
+_BEFORE_THEY_WERE_KEYS = {"optimizer": "sgd", "sub_centers": 1}  # Older checkpoints name neither.
 
 
 class Request(NamedTuple):
@@ -98,7 +99,8 @@ def _check_processes(job: Job, fixed: dict[str, Any], devices: Devices) -> None:
 
 
 def _check_resumable(output: Path, job: Job, fixed: dict[str, Any], values: dict[str, Any]) -> None:
-    for key, before in ({"optimizer": "sgd"} | values["fixed"]).items():  # Older runs name none.
+    implied = {key: value for key, value in _BEFORE_THEY_WERE_KEYS.items() if key in fixed}
+    for key, before in (implied | values["fixed"]).items():
         if fixed.get(key) != before:
             raise ValueError(
                 f"cannot resume {output}: its {key} is {before}, and this run's is {fixed.get(key)}"

@@ -14,6 +14,8 @@ _MARGINS = {
     "cosface": ("CosFace", ("margin",)),
     "combined": ("CombinedMargin", ("m1", "m2", "m3")),
     "adaface": ("AdaFace", ("margin", "h")),
+    "curricularface": ("CurricularFace", ("margin",)),
+    "magface": ("MagFace", ("smallest", "largest")),
 }
 
 
@@ -47,9 +49,24 @@ class FaceConfig(RunConfig):
 
     loss: str = setting("arcface", "the margin, or none", choices=(*_MARGINS, "softmax"))
     margin: tuple[float, ...] = setting(
-        (), "m (default: the loss's own); m1 m2 m3 for combined; m and h for adaface"
+        (),
+        "m (default: the loss's own); m1 m2 m3 for combined; m and h for adaface; "
+        "the smallest and largest m for magface",
     )
     scale: float = setting(64.0, "factor on the cosines", above=0)
+    magface_lengths: tuple[float, ...] = setting(
+        (), "embeddings' lengths at magface's two margins (default: 10 110)", kw_only=True
+    )
+    magface_regularizer: float | None = setting(
+        None, "weight of magface's reward for long embeddings (default: 35)", least=0, kw_only=True
+    )
+    sub_centers: int = setting(1, "rows of weights for each class", least=1, most=8, kw_only=True)
+    interclass_threshold: float | None = setting(
+        None, "other classes' cosines above this count as 0", above=0, most=1, kw_only=True
+    )
+    label_smoothing: float = setting(
+        0.0, "share of the target spread over all classes", least=0, most=1, kw_only=True
+    )
 
     pairs: tuple[str, ...] = setting((), "pair lists or .bin files to verify on")
     pair_images: str | None = setting(None, "the pair lists' images, if not beside the lists")
@@ -79,21 +96,34 @@ class FaceConfig(RunConfig):
         return TrunkSpec(self.trunk, self.embedding_size, sides)
 
     def make_margin(self) -> Any:
+        given = {"lengths": self.magface_lengths, "regularizer": self.magface_regularizer}
+        magface: dict[str, Any] = {
+            k: value for k, value in given.items() if value not in ((), None)
+        }
+        if magface and self.loss != "magface":
+            raise ValueError(f"magface_{next(iter(magface))} is set, but loss is {self.loss}")
         if self.loss == "softmax":
             return None
         name, meanings = _MARGINS[self.loss]
-        fewest = len(meanings) if self.loss == "combined" else 0
-        if not fewest <= len(self.margin) <= len(meanings):
+        counts = {"combined": (3,), "magface": (0, 2)}.get(self.loss, range(len(meanings) + 1))
+        if len(self.margin) not in counts:
             raise ValueError(
                 f"margin is {list(self.margin)}, but {self.loss} takes [{', '.join(meanings)}]"
+                + ("; --margin none gives its default" if 0 in counts else "")
             )
-        return getattr(mpsoftmax, name)(**dict(zip(meanings, self.margin)), scale=self.scale)
+        numbers: dict[str, Any] = dict(zip(meanings, self.margin))
+        if self.loss == "magface" and self.margin:
+            numbers = {"margins": self.margin}
+        return getattr(mpsoftmax, name)(**numbers, **magface, scale=self.scale)
 
     def head_options(self) -> dict[str, Any]:
         """The arguments that both frameworks' heads share."""
         return {
             "margin": self.make_margin(),
             "sample_rate": self.sample_rate,
+            "sub_centers": self.sub_centers,
+            "interclass_threshold": self.interclass_threshold,
+            "label_smoothing": self.label_smoothing,
             "engine": self.engine,
             "compute_dtype": self.compute_dtype,
             "seed": self.seed,

@@ -1,5 +1,6 @@
 """`init_head`: gives the people whom a saved head knows their trained class weights."""
 
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,16 @@ from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, Table
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.team import Team, together
+from mpsoftmax.face.training.config import FaceConfig
 
 _DROPPED = -1
 
 
-def load_known_people(head: Any, source: Path, people: np.ndarray, team: Team) -> str:
+def load_known_people(head: Any, config: FaceConfig, people: np.ndarray, team: Team) -> str:
     """`people` names each class of `head`. Returns a line for the log."""
-    stored, classes, rule = together(team, lambda: _match(source, people))
+    source = Path(config.init_head or "").expanduser()
+    stored = together(team, lambda: _open(source, config))
+    classes, rule = together(team, lambda: _match(stored, people))
     if np.array_equal(classes, np.arange(len(classes))):
         head.load(stored.path.parent, allow_fewer_classes=True)  # A file at a time.
     else:
@@ -32,8 +36,7 @@ def load_known_people(head: Any, source: Path, people: np.ndarray, team: Team) -
     )
 
 
-def _match(source: Path, people: np.ndarray) -> tuple[Checkpoint, np.ndarray, str]:
-    """The saved head, the class that each of its rows goes to, and how that was decided."""
+def _open(source: Path, config: FaceConfig) -> Checkpoint:
     folder = find_head(source)
     if folder is None:
         raise ValueError(
@@ -41,18 +44,29 @@ def _match(source: Path, people: np.ndarray) -> tuple[Checkpoint, np.ndarray, st
             "`mpsoftmax convert` makes one from other programs' files"
         )
     stored = Checkpoint(folder, "head")
-    rows, file = stored.shapes["weight"][0], label_file(folder)
+    if stored.shapes.keys() & {"weight", "bias"} != {"weight"}:
+        raise ValueError(f"{source} has a bias or no weight, so it is not a face job's head")
+    _, *centers, width = stored.shapes["weight"]
+    for key, theirs in {"embedding_size": width, "sub_centers": math.prod(centers)}.items():
+        if theirs != (ours := getattr(config, key)):
+            raise ValueError(f"the head {source} has {key} {theirs}, and this run has {ours}")
+    return stored
+
+
+def _match(stored: Checkpoint, people: np.ndarray) -> tuple[np.ndarray, str]:
+    """The class that each of the stored head's rows goes to, and how that was decided."""
+    rows, file = stored.shapes["weight"][0], label_file(stored.path.parent)
     numbered = all(str(person).isdecimal() and int(person) < rows for person in people)
     if file is not None:
         names, rule = read_labels(file, rows), "by name"
     elif rows <= len(people):
-        return stored, np.arange(rows), "by position, since it has no labels.json"
+        return np.arange(rows), "by position, since it has no labels.json"
     elif numbered:
         names, rule = list(range(rows)), "by label number"
         people = people.astype(np.int64)
     else:
         raise ValueError(
-            f"{source} has {rows:,} classes and the data {len(people):,}, "
+            f"{stored.path.parent} has {rows:,} classes and the data {len(people):,}, "
             "and there is no labels.json to say whose rows they are"
         )
     place = {str(person): number for number, person in enumerate(people.tolist())}
@@ -62,17 +76,11 @@ def _match(source: Path, people: np.ndarray) -> tuple[Checkpoint, np.ndarray, st
             f"the data, with names such as {str(people[0])!r}, has none of the people in {file}, "
             f"such as {str(names[0])!r}: leave out init_head to start a new head"
         )
-    return stored, classes, rule
+    return classes, rule
 
 
 def _copy_rows(stored: Checkpoint, classes: np.ndarray, weight: np.ndarray) -> None:
-    shape = stored.shapes["weight"]
-    if shape[1:] != weight.shape[1:] or "bias" in stored.shapes:
-        bias = " and a bias" if "bias" in stored.shapes else ""
-        raise ValueError(
-            f"{stored.path} has a weight of shape {shape}{bias}, and this head's is {weight.shape}"
-        )
-    for rows, block in stored.read("weight", range(shape[0])):
+    for rows, block in stored.read("weight", range(len(classes))):
         targets = classes[as_slice(rows)]
         weight[targets[targets != _DROPPED]] = block[targets != _DROPPED]
 

@@ -62,6 +62,7 @@ class FaceJob:
                 "trunk": config.trunk,
                 "embedding_size": config.embedding_size,
                 "image_size": [height, width],
+                "sub_centers": config.sub_centers,
                 "number of classes": dataset.num_classes,
                 "number of images": len(dataset),
                 "checksum of the labels": zlib.crc32(dataset.labels.astype("<i4").tobytes()),
@@ -74,8 +75,8 @@ class FaceJob:
     def _start_head(self) -> tuple[str, ...]:
         """Loads `init_head`, and returns what the log should say of the class weights."""
         if self.config.init_head is not None:
-            source, people = Path(self.config.init_head).expanduser(), self._dataset.classes
-            return (load_known_people(self.learner.head, source, people, self._devices.team),)
+            head, people = self.learner.head, self._dataset.classes
+            return (load_known_people(head, self.config, people, self._devices.team),)
         if self.config.init is not None:
             return ("The head is new, with random class weights; --init-head keeps trained ones.",)
         return ()

@@ -53,13 +53,16 @@ def test_people_keep_their_rows_when_others_come_and_go(log, faces, flags):
     assert deviations[0] > deviations[1] > deviations[2]
 
 
-def test_names_follow_a_head_through_convert_and_into_checkpoints(log, faces):
-    log("--seed 1 --output old")
+@pytest.mark.parametrize("flags", ["", "--sub-centers 3 --framework torch"])
+def test_names_follow_a_head_through_convert_and_into_checkpoints(log, faces, flags):
+    log(f"{flags} --seed 1 --output old")
     convert("old", "weight.npy")
     convert("weight.npy", "converted")
     shutil.rmtree(faces / "p0")
     for source in ("converted", "old/last/head", "old/checkpoints/step-000000001/head"):
-        assert "8 kept, 0 new, 1 dropped" in log(f"--init-head {source} --output new --overwrite")
+        assert "8 kept, 0 new, 1 dropped" in log(
+            f"{flags} --init-head {source} --output new --overwrite"
+        )
         assert np.array_equal(stored("new"), stored("old")[1:])
 
 
@@ -81,7 +84,8 @@ def test_a_head_that_does_not_fit_is_refused(log, refusal, faces):
     log("--output old")
     assert "is not a saved head" in refusal("--init-head faces")
     shutil.rmtree(faces / "p0")
-    assert "(9, 16), and this head's is (8, 8)" in refusal("--init-head old --embedding-size 8")
+    assert "embedding_size 16, and this run has 8" in refusal("--init-head old --embedding-size 8")
+    assert "sub_centers 1, and this run has 3" in refusal("--init-head old --sub-centers 3")
     for folder in list(faces.iterdir()):
         folder.rename(faces / f"other_{folder.name}")
     assert "has none of the people in" in refusal("--init-head old")

@@ -97,6 +97,8 @@ def test_gluon_contexts_and_torch_ranks_give_the_same_losses(train):
         "--loss combined --margin 1 0.3 0.2",
         "--loss adaface",
         "--loss softmax",
+        "--loss magface --margin 0.3 0.6 --magface-lengths 2 8 --sub-centers 2",
+        "--loss curricularface",
     ],
 )
 def test_each_loss_is_the_same_in_both_frameworks(train, flags):
@@ -144,6 +146,10 @@ def test_an_existing_run_is_kept_until_a_sound_one_replaces_it(train, refusal):
         ("--gpus 10 --batch-size 20", "9 classes"),
         ("--data nowhere", "nowhere does not exist"),
         ("--loss combined --margin 0.5", "combined takes [m1, m2, m3]"),
+        ("--loss magface --margin 0.5", "takes [smallest, largest]; --margin none"),
+        ("--magface-regularizer 0", "magface_regularizer is set, but loss is arcface"),
+        ("--loss softmax --sub-centers 2", "sub_centers=2 works on cosines"),
+        ("--loss curricularface --interclass-threshold 0.4", "cannot be combined"),
         ("--precision bfloat16 --framework gluon", "cannot train a bfloat16 trunk"),
         ("--framework torch --gpus 2 --pairs missing.txt", "missing.txt is neither here nor in"),
     ],

@@ -1,0 +1,42 @@
+"""The head's options, as the job passes them on and resumes with them."""
+
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mpsoftmax import cli
+from mpsoftmax.face.training.recipe import FaceJob
+from mpsoftmax.face.trunks.torch import Trunk
+from tests.face.training import runs
+from tests.face.training.test_learner import CLASSES, start
+
+
+@pytest.mark.parametrize("framework", ["gluon", "torch"])
+@pytest.mark.parametrize(
+    "options", [{"sub_centers": 3, "interclass_threshold": 0.3}, {"label_smoothing": 0.2}], ids=str
+)
+def test_the_first_loss_is_a_dense_models(framework, options):
+    learner, model, ((batch,), *_) = start(framework, **options)
+    weight = torch.tensor(learner.head.get_weight()).double().reshape(CLASSES, -1, 8)
+    assert weight.shape[1] == options.get("sub_centers", 1)
+    embeddings = Trunk(model).double()(torch.tensor(batch.images).permute(0, 3, 1, 2).double())
+    cosines = (F.normalize(weight, dim=2) @ F.normalize(embeddings).T).amax(1).T
+    labels = torch.tensor(batch.labels)
+    others = cosines * (cosines <= options.get("interclass_threshold", 1))
+    logits = 64 * torch.where(F.one_hot(labels, CLASSES) == 1, cosines - 0.4, others)
+    expected = F.cross_entropy(logits, labels, label_smoothing=options.get("label_smoothing", 0))
+    assert learner.step([batch], 0)().loss == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("framework", ["gluon --gpus 2", "torch"])
+def test_sub_centres_and_a_running_value_resume(tiny, train, refusal, monkeypatch, framework):
+    flags = f"--framework {framework} --loss curricularface --sub-centers 2 --sample-rate 0.9"
+    train(f"{flags} --output whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(FaceJob, "learning_rate", runs.signalling(signal.SIGTERM, 2))
+        assert cli.main([*tiny, *flags.split(), "--output", "run"]) == 128 + signal.SIGTERM
+    assert "its sub_centers is 2, and this run's is 3" in refusal("--resume run --sub-centers 3")
+    train("--resume run")
+    runs.assert_same_run("run", "whole")
