@@ -8,6 +8,10 @@ import pytest
 
 from mpsoftmax import cli
 from mpsoftmax.core.checkpoint import Checkpoint
+from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.face.training.first_trunk import first_model, with_framework
+from mpsoftmax.face.trunks.store import save_model
+from tests.face.trunks.samples import trained_looking
 
 
 @pytest.fixture
@@ -91,3 +95,11 @@ def test_a_head_that_does_not_fit_is_refused(log, refusal, faces):
     assert "has none of the people in" in refusal("--init-head old")
     Path("old/last/labels.json").write_text('{"format_version": 1, "classes": ["p0"]}')
     assert "does not list 9 different names" in refusal("--init-head old")
+
+
+def test_a_trained_vit_picks_pytorch_and_trains_as_the_config_says(tmp_path):
+    save_model(trained_looking("vit_t", 4, (9, 9)), tmp_path)
+    for asked, trained in [("vit_t_dp005_mask0", "vit_t_dp005_mask0"), ("vit_s", "vit_t")]:
+        config = FaceConfig(steps=1, trunk=asked, init=str(tmp_path))
+        assert first_model(config).spec.name == trained
+    assert with_framework(FaceConfig(steps=1, init=str(tmp_path))).framework == "torch"
