@@ -9,7 +9,14 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from benchmarks.exact import MARGIN, SCALE, arcface
-from mpsoftmax.torch import ArcFace, ShardAdamW, ShardedSoftmaxHead, ShardSGD
+from mpsoftmax.torch import (
+    ArcFace,
+    CurricularFace,
+    MagFace,
+    ShardAdamW,
+    ShardedSoftmaxHead,
+    ShardSGD,
+)
 
 WIDTH = 512
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
@@ -26,6 +33,8 @@ class Contender:
     optimizer: torch.optim.Optimizer
     # The largest relative errors that pass: loss, embedding gradient, weight gradient.
     limits = (1e-3, 3e-2, 3e-2)
+    # Which of `exact`'s losses it computes.
+    kind: bool | str = True
 
     def loss(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
@@ -41,25 +50,48 @@ class Contender:
     def first_gradient(self, rows: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
         """Of these rows, read off the first step's change to them."""
         change = before.double() - self.weight.detach()[rows].double()
-        return change / SGD["lr"] - SGD["weight_decay"] * before.double()
+        return change / self.optimizer.param_groups[0]["lr"] - SGD["weight_decay"] * before.double()
 
     def sampled_rows(self) -> torch.Tensor:
         """Of the first step."""
         return self.optimizer.state[self.weight]["momentum_buffer"].any(1).nonzero()[:, 0]
 
 
+# Where two centres are almost equally close, bfloat16 products choose the other one.
+_CENTER_LIMITS = (1e-3, 0.15, 0.15)
+_KINDS = {
+    True: {"margin": ArcFace(MARGIN, SCALE)},
+    "filtered": {"margin": ArcFace(MARGIN, SCALE), "interclass_threshold": 0.4},
+    "curricular": {"margin": CurricularFace(MARGIN, SCALE)},
+    "magface": {"margin": MagFace()},
+}
+
+
 class Ours(Contender):
-    def __init__(self, classes: int, **options: object) -> None:
-        head = ShardedSoftmaxHead(
-            classes, WIDTH, margin=ArcFace(MARGIN, SCALE), device="meta", **options
-        )
-        self.head = head.to_empty(device="cuda")
-        self.weight, self.optimizer = head.weight, ShardSGD(head, **SGD)
+    def __init__(
+        self, classes: int, kind: bool | str = True, momentum: float = 0.9, **options: object
+    ) -> None:
+        head = ShardedSoftmaxHead(classes, WIDTH, device="meta", **_KINDS[kind], **options)
+        self.head, self.kind = head.to_empty(device="cuda"), kind
+        self.weight, self.optimizer = head.weight, ShardSGD(head, **SGD | {"momentum": momentum})
         fill(self.weight)
+        for buffer in head.buffers():
+            buffer.zero_()
+        if head.sub_centers > 1:
+            self.limits = _CENTER_LIMITS
 
     def loss(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16):
             return self.head(x, labels)
+
+
+class OursOverScores(Ours):
+    """ArcFace as a user would write it."""
+
+    def loss(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            target, others, _ = self.head.scores(x, labels)
+        return functional.softplus(others - SCALE * arcface(target / SCALE)).mean()
 
 
 class OursAdamW(Ours):
@@ -72,16 +104,21 @@ class OursAdamW(Ours):
 
 
 def _dense_loss(x: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    x, weight = functional.normalize(x), functional.normalize(weight)
-    cosines = (x.bfloat16() @ weight.bfloat16().T).float()
+    x, weight = functional.normalize(x), functional.normalize(weight, dim=-1)
+    cosines = (x.bfloat16() @ weight.flatten(0, -2).bfloat16().T).float()
+    if weight.ndim == 3:
+        cosines = cosines.unflatten(1, weight.shape[:2]).amax(2)
     target = arcface(cosines.gather(1, labels[:, None]))
     is_target = torch.arange(len(weight), device=x.device) == labels[:, None]
     return functional.cross_entropy(SCALE * torch.where(is_target, target, cosines), labels)
 
 
 class Compiled(Contender):
-    def __init__(self, classes: int) -> None:
-        self.weight = torch.empty(classes, WIDTH, device="cuda", requires_grad=True)
+    def __init__(self, classes: int, sub_centers: int = 1) -> None:
+        shape = (classes, WIDTH) if sub_centers == 1 else (classes, sub_centers, WIDTH)
+        self.weight = torch.empty(shape, device="cuda", requires_grad=True)
+        if sub_centers > 1:
+            self.limits = _CENTER_LIMITS
         self.optimizer = torch.optim.SGD([self.weight], fused=True, **SGD)
         self.compiled = torch.compile(_dense_loss, dynamic=False)
         fill(self.weight)
@@ -91,9 +128,14 @@ class Compiled(Contender):
 
 
 @cache
+def join_one_rank_group() -> None:
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+
+
+@cache
 def _insightface_modules(folder: Path) -> tuple:
     sys.path.insert(0, str(folder / "recognition" / "arcface_torch"))
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    join_one_rank_group()
     from losses import CombinedMarginLoss
     from partial_fc_v2 import PartialFC_V2
 

@@ -22,11 +22,33 @@ def arcface(cosines: torch.Tensor) -> torch.Tensor:
     return torch.where(angles < math.pi, angles.cos(), cosines - MARGIN * math.sin(MARGIN))
 
 
+def _cosines(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    cosines = normalize(x) @ normalize(rows.flatten(0, -2)).T
+    return cosines if rows.ndim == 2 else cosines.unflatten(1, rows.shape[:2]).amax(2)
+
+
 def exact(
-    x: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor, margin: bool = True
+    x: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor, margin: bool | str = True
 ) -> Exact:
+    """ArcFace, no margin, or the first step of "filtered", "curricular" or "magface"."""
     x = x.detach().double().requires_grad_()
     stops = range(len(weight), 0, -CHUNK)
+    own = _cosines(x.detach(), weight[labels].detach().double()).diagonal()
+
+    def with_margin(cosines: torch.Tensor, targets: tuple) -> torch.Tensor:
+        target = arcface(cosines[targets])
+        if margin == "magface":
+            angle = cosines[targets].acos() + 0.45 + 0.0035 * (lengths()[targets[0]] - 10)
+            target = torch.where(cosines[targets] > 0, angle.cos(), cosines[targets])
+        elif margin == "filtered":
+            cosines = cosines.masked_fill(cosines > 0.4, 0)
+        elif margin == "curricular":
+            hard = cosines > (own.acos() + MARGIN).cos()[:, None]
+            cosines = torch.where(hard, cosines * (0.01 * own.mean() + cosines), cosines)
+        return SCALE * cosines.index_put(targets, target)
+
+    def lengths() -> torch.Tensor:
+        return x.norm(dim=1).clamp(10, 110)
 
     def chunk(stop: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The chunk's rows, its logits, and the sum of the targets' among them."""
@@ -34,11 +56,7 @@ def exact(
         rows = weight[start:stop].detach().double().requires_grad_()
         here = ((labels >= start) & (labels < stop)).nonzero()[:, 0]
         targets = (here, labels[here] - start)
-        if margin:
-            cosines = normalize(x) @ normalize(rows).T
-            logits = SCALE * cosines.index_put(targets, arcface(cosines[targets]))
-        else:
-            logits = x @ rows.T
+        logits = with_margin(_cosines(x, rows), targets) if margin else x @ rows.T
         return rows, logits, logits[targets].sum()
 
     with torch.no_grad():
@@ -48,4 +66,8 @@ def exact(
     for stop in reversed(stops):
         rows, logits, target = chunk(stop)
         (((logits - log_total[:, None]).exp().sum() - target) / len(x)).backward()
+    if margin == "magface":
+        penalty = 35 * (lengths() / 110**2 + 1 / lengths()).mean()
+        penalty.backward()
+        loss += penalty.detach()
     return Exact(loss, x.grad, rows.grad)

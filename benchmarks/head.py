@@ -17,7 +17,17 @@ from pathlib import Path
 import torch
 
 from benchmarks import timing
-from benchmarks.contenders import WIDTH, Compiled, Contender, InsightFace, Ours, OursAdamW, fill
+from benchmarks.contenders import (
+    SGD,
+    WIDTH,
+    Compiled,
+    Contender,
+    InsightFace,
+    Ours,
+    OursAdamW,
+    OursOverScores,
+    fill,
+)
 from benchmarks.exact import CHUNK, exact
 from benchmarks.plot import plot_steps
 
@@ -35,13 +45,31 @@ def cases(insightface: Path) -> dict[str, tuple[int, int, float, dict[str, Calla
         "mpsoftmax, ShardAdamW": OursAdamW,
     }
     sampled = {name: partial(make, sample_rate=0.1) for name, make in pair.items()}
+    losses = {kind: partial(Ours, kind=kind) for kind in ("filtered", "curricular", "magface")}
+    centers = {
+        "mpsoftmax, 3 × the classes": lambda classes: Ours(3 * classes),
+        "mpsoftmax, sub_centers=3": partial(Ours, sub_centers=3),
+        "torch.compile, 3 centres": partial(Compiled, sub_centers=3),
+    }
+    heavy = {"bfloat16 rows": partial(Ours, weight_dtype="bfloat16")}
+    light = {"bfloat16 rows, no momentum": partial(Ours, weight_dtype="bfloat16", momentum=0)}
     return {
         "million": (1024, MILLION, 1.0, {**pair, **lean, **others}),
+        "losses": (
+            1024,
+            MILLION,
+            1.0,
+            {"mpsoftmax": Ours, "over scores": OursOverScores, **losses},
+        ),
+        "sub-centers": (1024, 2**18, 1.0, centers),
+        "bfloat16": (1024, MILLION, 1.0, heavy | light),
         "large-batch": (4096, 2**18, 1.0, pair),
         "sampled": (1024, MILLION, 0.1, sampled),
         "small": (1024, 11_679, 1.0, pair),
         "ten-million": (1024, 10 * MILLION, 1.0, lean),
         "capacity": (1024, 16_000_000, 1.0, {"mpsoftmax": Ours}),
+        "capacity-36": (1024, 36_000_000, 1.0, heavy),
+        "capacity-75": (1024, 75_000_000, 1.0, light),
     }
 
 
@@ -57,9 +85,13 @@ def checked_first_step(
 ) -> dict:
     """Errors of the loss, the embeddings' gradient and the last rows' update."""
     weight = contender.weight.detach()
-    rows = torch.arange(len(weight), device="cuda")[-CHUNK:]
+    rows = torch.arange(max(0, len(weight) - CHUNK), len(weight), device="cuda")
+    if narrow := weight.dtype == torch.bfloat16:
+        # An ordinary step would be lost among the rounding errors.
+        contender.optimizer.param_groups[0]["lr"] = 1e6
     if rate == 1:
-        before, expected = weight[rows], exact(x, labels, weight)
+        before, expected = weight[rows], exact(x, labels, weight, contender.kind)
+        timing.free_memory()
     started = time.perf_counter()
     loss = contender.step(x, labels)
     torch.cuda.synchronize()
@@ -74,11 +106,15 @@ def checked_first_step(
     errors = [timing.relative_error(*pair) for pair in zip(found, expected)]
     if not all(error < limit for error, limit in zip(errors, contender.limits)):
         raise SystemExit(f"wrong result: errors {errors}, limits {contender.limits}")
+    if narrow:
+        contender.optimizer.param_groups[0]["lr"] = SGD["lr"]
+        fill(weight)
     return {"errors": errors, "first_step_s": round(seconds, 2)}
 
 
 def measure(make: Callable, batch: int, classes: int, rate: float) -> dict:
-    contender, (x, labels) = make(classes), inputs(batch, classes)
+    contender = make(classes)
+    x, labels = inputs(batch, classes := len(contender.weight))
     check = checked_first_step(contender, x, labels, rate)
     timing.free_memory()
     # Labels and embeddings vary, or the head would learn its batch by heart.
@@ -113,7 +149,7 @@ def main() -> None:
         batch, classes, rate, contenders = cases(args.insightface)[case]
         where = {"case": case, "batch": batch, "classes": classes, "sample_rate": rate}
         # At odd sizes cuBLAS leaves its fast kernels, and the bare products are no floor.
-        if case in ("million", "large-batch"):
+        if case in ("million", "large-batch", "bfloat16"):
             bare = timing.time_steps(timing.bare_products(batch, classes, WIDTH))
             results.add(**where, head="three bare products", **bare)
         for name, make in contenders.items():

@@ -21,10 +21,10 @@ def count(rank: int, store: str) -> None:
     received: list[int] = []
 
     def counted(collective):
-        def call(output: torch.Tensor, *rest) -> None:
+        def call(output: torch.Tensor, *rest, **options):
             # A rank's own part does not travel.
             received.append(output.nbytes * (RANKS - 1) // RANKS)
-            collective(output, *rest)
+            return collective(output, *rest, **options)
 
         return call
 

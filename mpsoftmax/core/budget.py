@@ -15,7 +15,9 @@ class MemoryBudget:
     def __init__(self, ops: Ops, options: Options, classes: int, share: float = 1.0) -> None:
         """`classes` is the shard's size, and `share` its part of the device's budget."""
         self._ops, self._share, self._asked = ops, share, options.memory_budget
-        self._weight_bytes = 4 * classes * options.sub_centers * options.width
+        self._weight_bytes = _size(
+            (classes * options.sub_centers, options.width, options.weight_dtype)
+        )
         # Arrays of the weight's size that training has yet to allocate: gradient and moments.
         self.copies_to_come = 3
         self._spare: float | None = None

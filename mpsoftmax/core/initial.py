@@ -19,21 +19,31 @@ _STREAMS_AT_ONCE = 64
 def random_rows(
     seed: int, classes: range, width: int, std: float = DEFAULT_STD, uniform: bool = False
 ) -> Iterator[tuple[range, np.ndarray]]:
-    """The rows `classes` of a zero-mean matrix, some 64 MiB at a time."""
+    """The rows `classes` of a zero-mean matrix, some 64 MiB at a time.
+
+    All cores draw the next chunk while the caller uses this one, whose array is then overwritten.
+    """
     stream_rows = max(1, _STREAM_ELEMENTS // width)
-
-    def draw(stream: int) -> np.ndarray:
-        generator = np.random.default_rng([seed, stream])
-        shape = (stream_rows, width)
-        if uniform:
-            values = (generator.random(shape, np.float32) - np.float32(0.5)) * np.float32(12**0.5)
-        else:
-            values = generator.standard_normal(shape, np.float32)
-        rows = range(stream * stream_rows, (stream + 1) * stream_rows)
-        return values[as_slice(overlap(rows, classes), rows.start)] * np.float32(std)
-
     all_streams = range(classes.start // stream_rows, (classes.stop - 1) // stream_rows + 1)
+    chunks = blocks_of(all_streams, _STREAMS_AT_ONCE)
+    buffers = np.empty((min(2, len(chunks)), len(chunks[0]), stream_rows, width), np.float32)
+
+    def draw(stream: int, out: np.ndarray) -> None:
+        generator = np.random.default_rng([seed, stream])
+        if uniform:
+            generator.random(dtype=np.float32, out=out)
+            out -= np.float32(0.5)
+            out *= np.float32(12**0.5)
+        else:
+            generator.standard_normal(dtype=np.float32, out=out)
+        out *= np.float32(std)
+
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for streams in blocks_of(all_streams, _STREAMS_AT_ONCE):
-            rows = range(streams.start * stream_rows, streams.stop * stream_rows)
-            yield overlap(rows, classes), np.concatenate(list(pool.map(draw, streams)))
+        drawing = pool.map(draw, chunks[0], buffers[0])
+        for number, streams in enumerate(chunks):
+            list(drawing)
+            if number + 1 < len(chunks):
+                drawing = pool.map(draw, chunks[number + 1], buffers[(number + 1) % 2])
+            drawn = range(streams.start * stream_rows, streams.stop * stream_rows)
+            rows = overlap(drawn, classes)
+            yield rows, buffers[number % 2].reshape(-1, width)[as_slice(rows, drawn.start)]

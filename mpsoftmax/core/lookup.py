@@ -28,7 +28,7 @@ def look_up(
     parts, places = [], []
     for shard, whole in zip(shards, tokens, strict=True):
         ops, rows = shard.ops, local_rows(shard.ops, whole, shard.classes)
-        vectors = ops.take(shard.weight, rows.clip(0))
+        vectors = ops.widen(ops.take(shard.weight, rows.clip(0)))
         parts.append(ops.scale_rows(vectors, ops.floats(rows >= 0), vectors))
         places.append(rows)
     return exchange.total(parts), places

@@ -35,6 +35,7 @@ class Options:
     sub_centers: int = 1
     interclass_threshold: float | None = None
     softcap: float | None = None
+    weight_dtype: Any = "float32"  # its name, once checked
 
     def __post_init__(self) -> None:
         self.num_classes = whole_number("num_classes", self.num_classes, 1)
@@ -47,6 +48,8 @@ class Options:
         if self.compute_dtype is not None:
             self.compute_dtype = dtype_name(self.compute_dtype)
             one_of("compute_dtype", self.compute_dtype, tuple(ITEM_BYTES))
+        self.weight_dtype = dtype_name(self.weight_dtype)
+        one_of("weight_dtype", self.weight_dtype, ("float32", "bfloat16"))
         if self.memory_budget is not None:
             self.memory_budget = int(real_number("memory_budget", self.memory_budget, 0))
         if self.seed is not None:

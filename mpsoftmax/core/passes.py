@@ -66,6 +66,8 @@ class ForwardPass:
     kept: dict[range, Lease] = field(default_factory=dict)
     shifts: dict[range, Array] = field(default_factory=dict)
     inverse_norms: dict[range, Array] = field(default_factory=dict)
+    # Whether the products read the weight itself, and the exponentials carry its inverse norms.
+    raw_rows: bool = False
     finds_highest: bool = False
     # For CurricularFace, (B, 2): the logit above which a class is hard, and the mean cosine.
     curriculum: Array = None

@@ -42,7 +42,9 @@ class NativeEngine(BlockwiseEngine):
     def _target_rows(self, forward: ForwardPass, rows: Index, x: Array) -> tuple[Array, Array]:
         """(B, D): each label's closest centre, and with several a (B, K) mask of which it is."""
         ops, options = self.ops, forward.options
-        candidates = [ops.take(forward.weight, rows + k) for k in range(options.sub_centers)]
+        candidates = [
+            ops.widen(ops.take(forward.weight, rows + k)) for k in range(options.sub_centers)
+        ]
         if options.unit_weights:
             candidates = [ops.unit_rows(candidate)[0] for candidate in candidates]
         if len(candidates) == 1:
@@ -62,8 +64,9 @@ class NativeEngine(BlockwiseEngine):
         return out
 
     def _weight_rows(self, forward: ForwardPass, block: range, space: Workspace) -> Array:
-        out = None if forward.sample is None else space.get("taken", block, forward.options.width)
-        return forward.rows_of(self.ops, forward.weight, block, out)
+        layout = (forward.options.width, forward.options.weight_dtype)
+        out = None if forward.sample is None else space.get("taken", block, *layout)
+        return self.ops.widen(forward.rows_of(self.ops, forward.weight, block, out))
 
     def exponentials(
         self, forward: ForwardPass, block: range, rows: Array, out: Array, space: Workspace

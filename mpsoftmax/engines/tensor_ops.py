@@ -80,10 +80,12 @@ class TensorOps:
         return index.float()
 
     def host(self, a: Tensor) -> np.ndarray:
-        return a.to("cpu", copy=True).numpy()
+        return a.to("cpu", copy=True).float().numpy()
 
     def upload(self, host: np.ndarray, out: Tensor) -> None:
-        out.copy_(torch.from_numpy(np.require(host, np.float32, ["C", "W"])))
+        values = torch.from_numpy(np.require(host, np.float32, ["C", "W"]))
+        # Narrowing is far quicker on a GPU.
+        out.copy_(values if out.dtype == values.dtype else values.to(out.device))
 
     def fetch(self, a: Tensor) -> Tensor:
         return a.to(self.device)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from mpsoftmax.core.ops import as_rows
+from mpsoftmax.engines.rounding import mix, round_stochastically
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,30 @@ class TensorUpdate:
     lr: Tensor
     scale: Tensor
     enabled: Tensor
+    # For bfloat16 arrays: `rounding.step_key`.
+    rounding_key: Tensor | None = None
 
     def apply(self, w: Tensor, gradient: Tensor, rows: slice | Tensor) -> None:
         """Step `w[rows]`, overwriting `gradient`. A row may repeat with the same gradient."""
         gradient.mul_(self.scale).masked_fill_(self.enabled == 0, 0)
         arrays = [as_rows(array) for array in (w, *self.state)]
-        parts = [array[rows] if array.ndim else array for array in arrays]
+        parts = [array[rows].float() if array.ndim else array for array in arrays]
         self.rule.apply(parts[0], gradient, parts[1:], self.lr, self.enabled.float())
-        if isinstance(rows, Tensor):
-            for array, part in zip(arrays, parts, strict=True):
-                if array.ndim:
-                    array.index_copy_(0, rows, part)
+        if self.rounding_key is not None:
+            noises = self._noises(arrays[0], rows)
+            parts = [round_stochastically(p, noise) for p, noise in zip(parts, noises) if p.ndim]
+        elif isinstance(rows, slice):
+            return
+        for array, part in zip(arrays, parts):
+            if array.ndim:
+                array[rows] = part
+
+    def _noises(self, w: Tensor, rows: slice | Tensor) -> Iterator[Tensor]:
+        """For the weight and for each array of its state."""
+        if isinstance(rows, slice):
+            rows = torch.arange(*rows.indices(len(w)), device=w.device)
+        columns = torch.arange(w.shape[1], device=w.device) + self.rounding_key
+        noise = mix(rows[:, None] * w.shape[1] + columns)
+        yield noise
+        yield noise >> 16
+        yield mix(noise)

@@ -162,6 +162,14 @@ def refuse_second_derivative() -> None:
         )
 
 
+def refuse_stored_gradient(weight: Tensor) -> None:
+    if weight.dtype != torch.float32:
+        raise ValueError(
+            "weight_dtype='bfloat16' needs a ShardSGD or ShardAdamW, made before the forward pass, "
+            "and a weight without hooks: other optimizers would round small updates away"
+        )
+
+
 class _HeadFunction(torch.autograd.Function):
     """Inputs: (b, D) embeddings, and either the parameters or a deferred gradient's probe.
 
@@ -200,6 +208,7 @@ def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x_gradient = torch.mul(gradient, local, out=torch.empty_like(gradient, dtype=ctx.dtype))
     if not (for_weight or for_bias):
         return x_gradient, None, None, whole if for_probe else None
+    refuse_stored_gradient(ctx.weight)
     bias = None if forward.bias is None else torch.empty_like(forward.bias)
     out = Gradient(torch.empty_like(ctx.weight), bias)
     with torch.autocast(upstream.device.type, enabled=False):

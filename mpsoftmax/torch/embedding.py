@@ -15,7 +15,7 @@ from mpsoftmax.core.lookup import check_tied, look_up
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.core.passes import LookupPass
 from mpsoftmax.torch import batch, device_checks
-from mpsoftmax.torch.call import refuse_second_derivative
+from mpsoftmax.torch.call import refuse_second_derivative, refuse_stored_gradient
 from mpsoftmax.torch.deferred import Validity
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 
@@ -123,11 +123,12 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ops: Any, rows: Tensor) -> Tensor:
-        ctx.ops, ctx.rows, ctx.shape = ops, rows, weight.shape
+        ctx.ops, ctx.rows, ctx.weight = ops, rows, weight.detach()
         return weight.new_empty(()).expand(len(rows), weight.shape[1])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = ctx.ops.full(ctx.shape, 0)
+        refuse_stored_gradient(ctx.weight)
+        gradient = ctx.ops.full(ctx.weight.shape, 0)
         ctx.ops.add_rows(gradient, ctx.rows, upstream)
         return gradient, None, None

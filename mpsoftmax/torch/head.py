@@ -52,6 +52,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     bias: torch.nn.Parameter | None
     class_range: Tensor
     in_features = Argument("width")
+    weight_dtype = Argument()
     fixed_batch = Argument("_fixed_batch")
     process_group = Argument("_process_group")
     device = Argument("_device")
@@ -74,6 +75,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         fixed_batch: bool = False,
         engine: str = "auto",
         compute_dtype: torch.dtype | str | None = None,
+        weight_dtype: torch.dtype | str = "float32",
         memory_budget: int | None = None,
         seed: int | None = None,
         process_group: dist.ProcessGroup | None = None,
@@ -84,7 +86,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         shape = (num_classes, in_features, margin, bool(bias), normalize_embeddings)
         loss = (sample_rate, ignore_index, label_smoothing)
         running = (engine, compute_dtype, memory_budget, seed)
-        logits = (sub_centers, interclass_threshold, softcap)
+        logits = (sub_centers, interclass_threshold, softcap, weight_dtype)
         self._options = options = together(ranks, lambda: Options(*shape, *loss, *running, *logits))
         self.reduction, self._fixed_batch = reduction, bool(fixed_batch)
         own = {"reduction": reduction, "fixed_batch": self._fixed_batch}
@@ -96,10 +98,12 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self._sampling: SamplingState = sampling(ranks.allgather(drawn)[0])
         self._start_afresh()
 
-        def empty(*shape: int) -> Tensor:
-            return torch.empty(shape, dtype=torch.float32, device=device)
+        def empty(*shape: int, dtype: str = "float32") -> Tensor:
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
-        self.weight = torch.nn.Parameter(empty(len(self._classes), *options.class_shape))
+        self.weight = torch.nn.Parameter(
+            empty(len(self._classes), *options.class_shape, dtype=options.weight_dtype)
+        )
         self.register_parameter(
             "bias", torch.nn.Parameter(empty(len(self._classes))) if bias else None
         )
@@ -343,8 +347,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     def _bound_shard(self) -> Shard:
         """The engine, pointed at the parameters as they are now."""
         weight, deferred = self.weight, self._deferred_gradient()
-        if weight.dtype != torch.float32 or not weight.is_contiguous():
-            raise TypeError(f"the head's weight must stay contiguous float32, not {weight.dtype}")
+        if weight.dtype != getattr(torch, dtype := self.weight_dtype) or not weight.is_contiguous():
+            raise TypeError(f"the head's weight must stay contiguous {dtype}, not {weight.dtype}")
         if self._shard is None or self._shard.weight.device != weight.device:
             self._shard = make_shard(self.engine, weight.device, self._classes, self._options)
         if deferred is not None:
@@ -391,7 +395,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self._follow_new_parameters()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Follow a parent to another device, but stay float32 when it is cast."""
+        """Follow a parent to another device, but keep the types when it is cast."""
 
         def move_only(tensor: Tensor) -> Tensor:
             trial = fn(tensor.new_empty(0))

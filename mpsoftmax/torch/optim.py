@@ -13,6 +13,7 @@ from torch.autograd.graph import increment_version
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.queue import PassQueue
+from mpsoftmax.engines.rounding import step_key
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
 from mpsoftmax.torch import device_checks, replay
 from mpsoftmax.torch.deferred import spot_check, version_of
@@ -111,7 +112,13 @@ class _ShardOptimizer(torch.optim.Optimizer):
         device, lr = shard.weight.device, self.param_groups[0]["lr"]
         if replay.capturing(device):
             self._check_capture(lr)
-        rules = [self._rule(p) if p.requires_grad else None for p in head._own_parameters()]
+        parameters = head._own_parameters()
+        rules = [self._rule(p) if p.requires_grad else None for p in parameters]
+        # AdamW's corrections and stochastic rounding depend on the step's number.
+        counted = [isinstance(self, ShardAdamW) or p.dtype != torch.float32 for p in parameters]
+        counts = [
+            self._steps(p) if c and p.requires_grad else None for p, c in zip(parameters, counted)
+        ]
 
         def apply(queue: PassQueue, factor: Tensor, lr: Any, *scaler: Tensor | None) -> Any:
             (loss_scale, overflow), same = scaler, None
@@ -121,10 +128,13 @@ class _ShardOptimizer(torch.optim.Optimizer):
             enabled = torch.stack([flag for flag in flags if flag is not None]).all()
             scale = factor if loss_scale is None else factor / loss_scale.reshape(())
             lr = lr.to(device, torch.float32) if isinstance(lr, Tensor) else shard.ops.full((), lr)
+            for count in counts:
+                if count is not None:
+                    count.add_(enabled)
             updates = [rule and TensorUpdate(*rule, lr, scale, enabled) for rule in rules]
-            for rule, state in filter(None, rules):
-                if isinstance(rule, AdamW):
-                    state[-1].add_(enabled)
+            if updates[0] and shard.weight.dtype != torch.float32:
+                first = shard.classes.start * shard.weight[0].numel()
+                updates[0].rounding_key = step_key(head._sampling.seed, counts[0], first)
             with torch.autocast(device.type, enabled=False):
                 queue.step(shard, updates[0], updates[1] if len(updates) > 1 else None)
             return same
@@ -136,7 +146,12 @@ class _ShardOptimizer(torch.optim.Optimizer):
         # The forward graph's own pass is in the signature, and so lives as long as this graph.
         arrays = (rule and (rule[0], replay.addresses(*rule[1])) for rule in rules)
         return self._replay(
-            (deferred.forward_replay.result.forward, *arrays),
+            (
+                deferred.forward_replay.result.forward,
+                head._sampling.seed,
+                replay.addresses(*counts),
+                *arrays,
+            ),
             lambda up, *rest: apply(PassQueue([BackwardPass(only.forward, up)]), *rest),
             [only.upstream, *inputs],
         )
@@ -154,6 +169,13 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"take a step before capturing one, or each would zero {name}")
             self.state[parameter][name] = torch.zeros_like(parameter)
         return self.state[parameter][name]
+
+    def _steps(self, parameter: Tensor) -> Tensor:
+        """How many steps it has taken, on its device."""
+        state = self.state[parameter]
+        steps = state["step"] if "step" in state else parameter.new_zeros((), dtype=torch.float32)
+        state["step"] = steps.to(parameter.device)
+        return state["step"]
 
     def _rule(self, parameter: Tensor) -> Rule:
         """The rule for this step, and the parameter's state."""
@@ -208,11 +230,8 @@ class ShardAdamW(_ShardOptimizer):
         super().__init__(head, defaults, states=2)
 
     def _rule(self, parameter: Tensor) -> Rule:
-        group, state = self.param_groups[0], self.state[parameter]
-        state["step"] = (
-            state["step"].to(parameter.device) if "step" in state else parameter.new_zeros(())
-        )
+        group = self.param_groups[0]
         moments = [self._state(parameter, name) for name in ("exp_avg", "exp_avg_sq")]
         beta1, beta2 = group["betas"]
         rule = AdamW(beta1, beta2, group["eps"], group["weight_decay"])
-        return rule, [*moments, state["step"]]
+        return rule, [*moments, self._steps(parameter)]

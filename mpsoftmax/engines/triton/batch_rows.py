@@ -17,7 +17,7 @@ def _target_vectors(
 ) -> tl.tensor:
     columns = tl.arange(0, TILING.columns)[None, :]
     inside = (target >= 0) & (columns < TILING.width)
-    vectors = tl.load(weight + target * TILING.width + columns, inside, 0.0)
+    vectors = tl.load(weight + target * TILING.width + columns, inside, 0.0).to(tl.float32)
     if NORMALIZE:
         vectors *= inverse_norms(vectors)
     return vectors

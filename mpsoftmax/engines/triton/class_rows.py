@@ -18,6 +18,7 @@ class ClassRows(NamedTuple):
     sample: Tensor | None
     in_use: Tensor | None
     normalize: tl.constexpr
+    raw: tl.constexpr  # `ForwardPass.raw_rows`
 
 
 class GradientTerms(NamedTuple):
@@ -48,12 +49,31 @@ def locate(
 def operand(
     rows: tl.tuple, out: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """Gather, normalise and narrow in one pass. `out` is a matrix and its row stride."""
+    """Gather, normalise and narrow in one pass. `out` is a matrix and its row stride.
+
+    For raw rows it is a column, and gets their inverse norms.
+    """
     places, columns, at, real = locate(rows, first, count, TILING)
-    w = tl.load(rows.weight + at, real & (columns < TILING.width), 0.0)
-    if rows.normalize:
-        w *= inverse_norms(w)
-    tl.store(out[0] + places * out[1] + columns, w, (places < count) & (columns < TILING.width))
+    w = tl.load(rows.weight + at, real & (columns < TILING.width), 0.0).to(tl.float32)
+    store_operand(w, rows, out[0] + places * out[1], columns, places < count, TILING)
+
+
+@triton.jit
+def store_operand(
+    w: tl.tensor,
+    rows: tl.tuple,
+    out: tl.tensor,
+    columns: tl.tensor,
+    real: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    """What the forward pass needs of the weights `w`, at the row pointers `out`."""
+    if rows.raw:
+        tl.store(out, inverse_norms(w), real)
+    else:
+        if rows.normalize:
+            w *= inverse_norms(w)
+        tl.store(out + columns, w, real & (columns < TILING.width))
 
 
 @triton.jit
@@ -63,16 +83,19 @@ def gradient_of(
     """The gradient for the weights `w` of `locate`'s tile. It is 0 where they are not in use."""
     first, places, columns, real = tile
     inside = real & (columns < TILING.width)
-    gradient = tl.load(terms.product + places * terms.stride + columns, inside, 0.0).to(tl.float32)
+    product = tl.load(terms.product + places * terms.stride + columns, inside, 0.0).to(tl.float32)
     place = tl.load(terms.sum_places + first + places, real, -1).to(tl.int64)
     sums = terms.target_sums + place * TILING.width + columns
-    gradient += tl.load(sums, inside & (place >= 0), 0.0)
+    extra = tl.load(sums, inside & (place >= 0), 0.0)
     if terms.smoothing is not None:
         smoothing = tl.load(terms.smoothing + columns, columns < TILING.width, 0.0)
-        gradient += tl.where(inside, smoothing, 0.0)
+        extra += tl.where(inside, smoothing, 0.0)
     if rows.normalize:
         inverse = inverse_norms(w)
-        gradient = (gradient - w * (tl.sum(gradient * w, 1)[:, None] * inverse * inverse)) * inverse
+        gradient = product + extra * inverse if rows.raw else (product + extra) * inverse
+        gradient -= w * (tl.sum(gradient * w, 1)[:, None] * inverse * inverse)
+    else:
+        gradient = product + extra
     return gradient
 
 
@@ -86,6 +109,6 @@ def finish_gradient(
         # Only the targets' rows change.
         real &= tl.load(terms.sum_places + first + places, real, -1) >= 0
     inside = real & (columns < TILING.width)
-    w = tl.load(rows.weight + at, inside, 0.0)
+    w = tl.load(rows.weight + at, inside, 0.0).to(tl.float32)
     gradient = gradient_of(w, rows, terms, (first, places, columns, real), TILING)
     tl.store(terms.product + places * terms.stride + columns, gradient, inside)

@@ -10,9 +10,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from mpsoftmax.core.budget import Lease, MemoryBudget
+from mpsoftmax.core.budget import Layout, Lease, MemoryBudget
 from mpsoftmax.core.engine import BlockGradients, FusedMargin
-from mpsoftmax.core.options import ITEM_BYTES, Options
+from mpsoftmax.core.options import ITEM_BYTES, Options, dtype_name
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.passes import BackwardPass, Batch, ForwardPass, Gradient, Sums
 from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
@@ -69,6 +69,8 @@ class TritonEngine(BlockwiseEngine):
         if self._copy is not None and not self._copy.is_current(forward.weight):
             self._copy = None
         options, empty, (count, width) = forward.options, self.ops.empty, embeddings.shape
+        one_pass = options.sub_centers == 1 and not options.label_smoothing
+        forward.raw_rows = _weight_is_operand(forward) and options.unit_weights and one_pass
         batch = Batch(
             x=empty((count, width)),
             operand=self.matrix(count, width, forward.dtype),
@@ -88,12 +90,32 @@ class TritonEngine(BlockwiseEngine):
         return batch
 
     def class_rows(self, forward: ForwardPass, block: range, space: Workspace) -> Tensor:
+        options, (_, columns, dtype) = forward.options, _operand_layout(forward)
+        if _weight_is_operand(forward) and not options.unit_weights:
+            return forward.weight[as_slice(block)]
         if (copy := self._usable_copy(forward)) is not None:
-            return copy.array[as_slice(block)]
-        out = space.get("operand", block, forward.options.width, forward.dtype)
-        target = (out, out.stride(0))
-        self._launch(class_rows.operand, out.shape, _class_rows(forward), target, block.start)
-        return out
+            out = copy.array[as_slice(block)]
+        else:
+            out = (
+                self._operand(len(block), columns, dtype)
+                if forward.raw_rows
+                else space.get("operand", block, columns, dtype)
+            )
+            shape, target = (len(block), options.width), (out, out.stride(0))
+            self._launch(class_rows.operand, shape, _class_rows(forward), target, block.start)
+        if not forward.raw_rows:
+            return out
+        forward.inverse_norms[block] = out
+        return forward.weight[as_slice(block)]
+
+    def _operand(self, rows: int, columns: int, dtype: str) -> Tensor:
+        return (
+            self.matrix(rows, columns, dtype) if columns > 1 else self.ops.empty((rows, 1), dtype)
+        )
+
+    def logits(self, forward: ForwardPass) -> Iterator[tuple[range, Tensor]]:
+        forward.raw_rows = False
+        return super().logits(forward)
 
     def exponentials(
         self, forward: ForwardPass, block: range, rows: Tensor, out: Tensor, space: Workspace
@@ -157,7 +179,7 @@ class TritonEngine(BlockwiseEngine):
         return places, sums, None if terms.smoothing is None else terms.smoothing.weight
 
     def finish_gradient(self, terms: ExtraTerms, products: BlockGradients) -> BlockGradients:
-        rows = _class_rows(terms.lead)
+        rows = _class_rows(_alike(terms))
         for block, gradient, parts in self._with_terms(terms, products):
             self._launch(class_rows.finish_gradient, parts.product.shape, rows, parts, block.start)
             yield block, gradient
@@ -170,11 +192,11 @@ class TritonEngine(BlockwiseEngine):
         if bias is not None and passes[0].forward.sample is not None:
             return False
         terms, (kernel, step) = ExtraTerms(self.ops, passes), updates.kernel_for(weight)
-        forward = terms.lead
+        forward = _alike(terms)
         rows, copy = _class_rows(forward), self._usable_copy(forward) or self._new_copy(forward)
         dtype = self._update_dtype(forward.dtype) if len(passes) == 1 else "float32"
         for block, gradient, parts in self._with_terms(terms, self._products(terms, None, dtype)):
-            operand = None if copy is None else copy.array[as_slice(block)]
+            operand = copy and (copy.array[as_slice(block)], copy.array.stride(0))
             self._launch(kernel, parts.product.shape, (rows, parts, operand), step, block.start)
             if bias is not None:
                 bias.apply(forward.bias, gradient.bias, as_slice(block))
@@ -185,23 +207,51 @@ class TritonEngine(BlockwiseEngine):
         """A CUDA graph neither notices a stale copy nor leaves a trace of its own updates."""
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             self._captured = True
-        return forward.sample is None and forward.dtype != "float32" and not self._captured
+        needed = forward.options.unit_weights or not _weight_is_operand(forward)
+        return (
+            needed and forward.sample is None and forward.dtype != "float32" and not self._captured
+        )
 
     def _usable_copy(self, forward: ForwardPass) -> Lease | None:
         if self._copy is None or not (self._may_copy(forward) and self._copy.is_of(forward.weight)):
             return None
-        return self._copy.lease if self._copy.lease.layout[2] == forward.dtype else None
+        return self._copy.lease if self._copy.lease.layout == _operand_layout(forward) else None
 
     def _new_copy(self, forward: ForwardPass) -> Lease | None:
         """Room for the next step's operand rows, if the budget has it after the exponentials."""
         if not self._may_copy(forward) or len(forward.kept) < len(forward.blocks):
             return None
-        layout = (len(forward.weight), forward.options.width, forward.dtype)
-        return self.budget.lease(layout, self.matrix)
+        return self.budget.lease(_operand_layout(forward), self._operand)
+
+
+def _weight_is_operand(forward: ForwardPass) -> bool:
+    """Whether the products can read a 16-bit weight where it lies."""
+    weight, same_type = (
+        forward.weight,
+        dtype_name(forward.weight.dtype) == forward.dtype != "float32",
+    )
+    aligned = weight.stride() == (_aligned(weight.shape[1]), 1) and weight.storage_offset() % 8 == 0
+    return same_type and aligned and forward.sample is None
+
+
+def _operand_layout(forward: ForwardPass) -> Layout:
+    """Of what `class_rows.operand` makes of the whole weight."""
+    if forward.raw_rows:
+        return len(forward.weight), 1, "float32"
+    return len(forward.weight), forward.options.width, forward.dtype
+
+
+def _alike(terms: ExtraTerms) -> ForwardPass:
+    """The leading pass. If only some have raw rows, they are computed again without."""
+    if not all(forward.raw_rows for forward in terms.forwards):
+        for forward in terms.forwards:
+            if forward.raw_rows:
+                forward.raw_rows, forward.kept = False, {}
+    return terms.lead
 
 
 def _class_rows(forward: ForwardPass) -> ClassRows:
-    sample, normalize = forward.sample, tl.constexpr(forward.options.unit_weights)
-    if sample is None:
-        return ClassRows(forward.weight, None, None, normalize)
-    return ClassRows(forward.weight, sample.rows, sample.in_use, normalize)
+    forms = map(tl.constexpr, (forward.options.unit_weights, forward.raw_rows))
+    if forward.sample is None:
+        return ClassRows(forward.weight, None, None, *forms)
+    return ClassRows(forward.weight, forward.sample.rows, forward.sample.in_use, *forms)

@@ -81,6 +81,7 @@ class _Arrays(NamedTuple):
     shifts: Tensor | None
     maxima: Tensor | None
     offsets: Tensor | None
+    inverse_norms: Tensor | None
     targets: Tensor
     curriculum: Tensor | None
     # The cap, the logit above which filtering drops a class, or CurricularFace's scale.
@@ -135,6 +136,14 @@ def _hide(logits: tl.tensor, target: tl.tensor, first: tl.tensor, count: tl.tens
 
 
 @triton.jit
+def _inverse_norms(
+    arrays: tl.tuple, first: tl.tensor, count: tl.tensor, CLASSES: tl.constexpr
+) -> tl.tensor:
+    classes = first + tl.arange(0, CLASSES)
+    return tl.load(arrays.inverse_norms + classes, classes < count, 0.0)[None, :]
+
+
+@triton.jit
 def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Storing by halves leaves shared memory for one more stage of operands."""
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
@@ -145,8 +154,10 @@ def _store(
     logits: tl.tensor, slopes: tl.tensor, out: tl.tuple, tile: tl.tuple, K: tl.constexpr
 ) -> tl.tensor:
     """Store the shifted logits' exponentials times their slopes, and return each row's sum."""
-    matrix, stride, closest = out
+    matrix, stride, closest, arrays = out
     row, first, _, count = tile
+    if arrays.inverse_norms is not None:
+        slopes *= _inverse_norms(arrays, first, count, logits.shape[1])
     values = tl.exp2(logits * _LOG2_E)
     if K.tiling.descriptors:
         matrix.store([first, row], (values * slopes).to(matrix.dtype).T)
@@ -216,19 +227,22 @@ def _exponentials(
         tile = (row, first, batch, count)
         logits = _product(x, weight, tile, K)
         closest = tl.zeros((ROWS, CLASSES), tl.int32)
-        for center in range(1, K.centers):
-            other = _product(x, weight + center * K.stride, tile, K)
-            closest = tl.where(other > logits, center, closest)
-            logits = tl.maximum(logits, other, tl.PropagateNan.ALL)
+        if K.centers > 1:
+            for center in range(1, K.centers):
+                other = _product(x, weight + center * K.stride, tile, K)
+                closest = tl.where(other > logits, center, closest)
+                logits = tl.maximum(logits, other, tl.PropagateNan.ALL)
 
         rows = row + tl.arange(0, ROWS)
         target = (tl.load(arrays.targets + rows, rows < batch, -1) - first_row).to(tl.int32)
         if K.centers > 1:
             target = tl.where(target < 0, -1, target // K.centers)
+        if arrays.inverse_norms is not None:
+            logits *= _inverse_norms(arrays, first, count, CLASSES)
         if arrays.offsets is not None:
             classes = first + tl.arange(0, CLASSES)
             logits += tl.load(arrays.offsets + classes * K.centers, classes < count, 0.0)[None, :]
-        logits, matrix = _hide(logits, target, first, count), (out, out_stride, closest)
+        logits, matrix = _hide(logits, target, first, count), (out, out_stride, closest, arrays)
         if DESCRIPTORS and K.function != 0:
             # The registers cannot hold a whole tile's values and slopes.
             left, right = _halves(logits)
@@ -265,7 +279,12 @@ def exponentials(
     maxima = torch.empty_like(totals) if forward.finds_highest else None
     step = 0 if forward.dtype == "float16" else _SHIFT_STEP
     constants = _Constants(tiling, x.shape[1], x.stride(0), forward.peak, step, centers, function)
-    arrays = _Arrays(totals, shifts, maxima, offsets, forward.targets, forward.curriculum, limit)
+    inputs = (
+        offsets,
+        forward.inverse_norms.get(block) if forward.raw_rows else None,
+        forward.targets,
+    )
+    arrays = _Arrays(totals, shifts, maxima, *inputs, forward.curriculum, limit)
     sizes = (batch, count, block.start, out.stride(0))
     _exponentials[(programs,)](
         *operands, arrays, *sizes, constants, num_warps=tiling.warps, num_stages=tiling.stages

@@ -1,4 +1,4 @@
-"""The half-precision copy of a weight that one step's update leaves for the next step."""
+"""What one step's update leaves for the next: the weight's half-precision copy, or its norms."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from mpsoftmax.core.budget import Lease
 
 
 class OperandCopy:
-    """Saves a pass over the float32 weight, and is dropped if anything may have written to that.
+    """Saves a pass over the weight, and is dropped if anything may have written to that.
 
     The version counter misses writes through `.data` and by collectives. So the weight's storage
     is also marked copy-on-write. Nothing shares it, so no copy is ever made, but torch clears

@@ -11,15 +11,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mpsoftmax.engines.rounding import MULTIPLIERS
 from mpsoftmax.engines.tensor_updates import SGD, TensorUpdate
-from mpsoftmax.engines.triton.class_rows import gradient_of, locate
-from mpsoftmax.engines.triton.whole_rows import inverse_norms
+from mpsoftmax.engines.triton.class_rows import gradient_of, locate, store_operand
+
+_FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
 
 
 class _SGDStep(NamedTuple):
     lr: Tensor
     scale: Tensor
     enabled: Tensor
+    rounding_key: Tensor | None
     velocities: Tensor | None
     momentum: float
     decay: float
@@ -32,6 +35,7 @@ class _AdamWStep(NamedTuple):
     lr: Tensor
     scale: Tensor
     enabled: Tensor
+    rounding_key: Tensor | None
     means: Tensor
     squares: Tensor
     step_size: Tensor
@@ -44,7 +48,7 @@ class _AdamWStep(NamedTuple):
 
 def kernel_for(update: TensorUpdate) -> tuple[Any, _SGDStep | _AdamWStep]:
     """The kernel, and its `step` argument."""
-    rule, scalars = update.rule, (update.lr, update.scale, update.enabled)
+    rule, scalars = update.rule, (update.lr, update.scale, update.enabled, update.rounding_key)
     if isinstance(rule, SGD):
         velocities = update.state[0] if update.state else None
         numbers = (float(rule.momentum), float(rule.decay), float(rule.clip) or None)
@@ -66,31 +70,42 @@ def _masks(
 
 
 @triton.jit
-def _store_weights(
-    w: tl.tensor, change: tl.tensor, block: tl.tuple, tile: tl.tuple, masks: tl.tuple
-) -> None:
-    rows, terms, operand = block
-    places, columns, at = tile
-    inside, stepping = masks
-    w = tl.where(stepping, w + change, w)
-    tl.store(rows.weight + at, w, stepping)
-    if operand is not None:
-        if rows.normalize:
-            w *= inverse_norms(w)
-        tl.store(operand + places * terms.stride + columns, w, inside)
+def _mix(numbers: tl.tensor) -> tl.tensor:
+    mixed = numbers * _FIRST
+    mixed = (mixed ^ (mixed >> 15)) * _SECOND
+    return mixed ^ (mixed >> 16)
+
+
+@triton.jit
+def _noise(step: tl.tuple, at: tl.tensor) -> tl.tensor:
+    """For stochastic rounding, as in `rounding.py`. Float32 arrays never use it."""
+    noise = at.to(tl.uint32)
+    if step.rounding_key is not None:
+        noise = _mix(noise + tl.load(step.rounding_key).to(tl.uint32))
+    return noise
+
+
+@triton.jit
+def _store(places: tl.tensor, values: tl.tensor, noise: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Returns the values as they were stored."""
+    if places.dtype.element_ty == tl.bfloat16:
+        bits = (values.to(tl.uint32, bitcast=True) + (noise & 0xFFFF)) & 0xFFFF0000
+        values = tl.where(values == values, bits.to(tl.float32, bitcast=True), values)
+    tl.store(places, values, mask)
+    return values
 
 
 @triton.jit(do_not_specialize=["first", "count"])
 def _sgd(
     block: tl.tuple, step: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """`block` is the `ClassRows`, the `GradientTerms`, and room for operand rows or None."""
-    rows, terms, _ = block
+    """`block` is the `ClassRows`, the `GradientTerms`, and `class_rows.operand`'s `out` or None."""
+    rows, terms, operand = block
     places, columns, at, real = locate(rows, first, count, TILING)
     inside, stepping = _masks(step, real, columns, TILING)
-    w = tl.load(rows.weight + at, inside, 0.0)
+    w, noise = tl.load(rows.weight + at, inside, 0.0).to(tl.float32), _noise(step, at)
     if step.velocities is not None:
-        velocity = tl.load(step.velocities + at, inside, 0.0)
+        velocity = tl.load(step.velocities + at, inside, 0.0).to(tl.float32)
     change = gradient_of(w, rows, terms, (first, places, columns, real), TILING)
     change *= tl.load(step.scale)
     if step.clip is not None:
@@ -100,28 +115,33 @@ def _sgd(
         change *= -tl.load(step.lr)
     if step.velocities is not None:
         velocity = step.momentum * velocity + change
-        tl.store(step.velocities + at, velocity, stepping)
+        _store(step.velocities + at, velocity, noise >> 16, stepping)
         change = change + step.momentum * velocity if step.nesterov else velocity
     if not step.lr_in_velocity:
         change *= -tl.load(step.lr)
-    _store_weights(w, change, block, (places, columns, at), (inside, stepping))
+    w = _store(rows.weight + at, tl.where(stepping, w + change, w), noise, stepping)
+    if operand is not None:
+        store_operand(w, rows, operand[0] + places * operand[1], columns, real, TILING)
 
 
 @triton.jit(do_not_specialize=["first", "count"])
 def _adamw(
     block: tl.tuple, step: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    rows, terms, _ = block
+    rows, terms, operand = block
     places, columns, at, real = locate(rows, first, count, TILING)
     inside, stepping = _masks(step, real, columns, TILING)
-    w = tl.load(rows.weight + at, inside, 0.0)
-    mean, square = tl.load(step.means + at, inside, 0.0), tl.load(step.squares + at, inside, 0.0)
+    w, noise = tl.load(rows.weight + at, inside, 0.0).to(tl.float32), _noise(step, at)
+    mean = tl.load(step.means + at, inside, 0.0).to(tl.float32)
+    square = tl.load(step.squares + at, inside, 0.0).to(tl.float32)
     gradient = gradient_of(w, rows, terms, (first, places, columns, real), TILING)
     gradient *= tl.load(step.scale)
     mean += (gradient - mean) * step.mean_rate
     square += (gradient * gradient - square) * step.square_rate
-    tl.store(step.means + at, mean, stepping)
-    tl.store(step.squares + at, square, stepping)
+    _store(step.means + at, mean, noise >> 16, stepping)
+    _store(step.squares + at, square, _mix(noise), stepping)
     root = tl.sqrt(square) / tl.load(step.root_correction) + step.epsilon
     change = -tl.load(step.step_size) * mean / root - tl.load(step.lr) * step.decay * w
-    _store_weights(w, change, block, (places, columns, at), (inside, stepping))
+    w = _store(rows.weight + at, tl.where(stepping, w + change, w), noise, stepping)
+    if operand is not None:
+        store_operand(w, rows, operand[0] + places * operand[1], columns, real, TILING)
