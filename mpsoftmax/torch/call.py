@@ -70,8 +70,7 @@ class Call:
         else:
             outcome = self._replayed(deferred, inputs)
         if (unchecked := outcome.unchecked) is not None:
-            add = self.later.add if deferred is None else self.later.add_to_step
-            add(unchecked.table, unchecked.test)
+            self.later.add_to_step(unchecked.table, unchecked.test)
         # Autograd's node holds this object, and so this must not hold the node's result.
         self.outcome = outcome._replace(value=None)
         return outcome.value
@@ -124,7 +123,11 @@ class Call:
         if self.deferred is not None:
             finite = (values[:, :2].clamp(min=-1) if settings.for_scores else forward.slopes).sum()
             validity = Validity(finite * 0, good, spot_check(self.shard.weight).clone())
-        unchecked = None if good is None else all_labels._replace(table=table.contiguous())
+        unchecked = None
+        if good is not None and self.fixed:
+            self.later.alarm_unless(good, table, all_labels.test)
+        elif good is not None:
+            unchecked = all_labels._replace(table=table.contiguous())
         return Outcome(value, gradient, forward, divisor, validity, unchecked)
 
     def _reduced(self, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | int]:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from mpsoftmax.torch.replay import capturing
 
 # It raises ValueError if the values are bad.
 Test = Callable[[np.ndarray], None]
@@ -28,9 +26,6 @@ class DeviceCheck:
         if values.is_cuda:
             self._copied = torch.cuda.current_stream(values.device).record_event()
 
-    def arrived(self) -> bool:
-        return self._copied is None or self._copied.query()
-
     def finish(self) -> None:
         """Wait for the copy, and test it."""
         if self._copied is not None:
@@ -38,32 +33,56 @@ class DeviceCheck:
         self._test(self._values.numpy())
 
 
+class _Alarm:
+    """A flag that the device sets and the host reads without waiting. It works in a CUDA graph."""
+
+    def __init__(self, evidence: Tensor, test: Test) -> None:
+        with torch.inference_mode(False):
+            self._evidence, self._test = evidence.new_zeros(evidence.shape), test
+            self._set = evidence.new_zeros((), dtype=torch.bool)
+            self._mirror = torch.zeros_like(self._set, device="cpu", pin_memory=evidence.is_cuda)
+        self._seen = self._mirror.numpy()
+
+    def set_unless(self, good: Tensor, evidence: Tensor) -> None:
+        torch.where(self._set, self._evidence, evidence, out=self._evidence)
+        self._mirror.copy_(self._set.logical_or_(~good), non_blocking=True)
+
+    def finish(self) -> None:
+        if self._seen:
+            evidence = self._evidence.to("cpu", copy=True).numpy()
+            self._set.zero_()
+            self._mirror.zero_()
+            self._test(evidence)
+
+
 class LaterChecks:
-    """Checks whose errors a later call of the head raises. A CUDA graph leaves none."""
+    """Checks of values that make a step leave the head alone. A later call raises their errors."""
 
     def __init__(self) -> None:
         self._this_step: list[DeviceCheck] = []
-        self._due: list[tuple[str, DeviceCheck]] = []
+        self._due: list[DeviceCheck] = []
+        self._alarms: dict[Hashable, _Alarm] = {}
 
     def add_to_step(self, values: Tensor, test: Test) -> None:
-        """For values that, if bad, make the coming step leave the head alone."""
-        if not capturing(values.device):
-            self._this_step.append(DeviceCheck(values, test))
+        """The first call after the step waits for the values, while the GPU does the update."""
+        self._this_step.append(DeviceCheck(values, test))
 
-    def add(self, values: Tensor, test: Test) -> None:
-        if not capturing(values.device):
-            self._due.append(("an earlier call's loss was NaN", DeviceCheck(values, test)))
+    def alarm_unless(self, good: Tensor, evidence: Tensor, test: Test) -> None:
+        """The first call that finds the alarm set tests the evidence. None waits for it."""
+        kind = (evidence.shape, evidence.dtype, evidence.device)
+        if kind not in self._alarms:
+            self._alarms[kind] = _Alarm(evidence, test)
+        self._alarms[kind].set_unless(good, evidence)
 
     def end_step(self) -> None:
-        self._due += [("the last step left the head unchanged", c) for c in self._this_step]
-        self._this_step = []
+        self._due, self._this_step = self._due + self._this_step, []
 
-    def raise_due(self, *, wait: bool) -> None:
-        """Waiting costs little, since the GPU still has the last step's update queued."""
-        while self._due and (wait or self._due[0][1].arrived()):
-            consequence, check = self._due.pop(0)
+    def raise_due(self) -> None:
+        due, self._due = self._due, []
+        checks = [("the last step left the head unchanged", check) for check in due]
+        alarms = [("an earlier step went wrong", alarm) for alarm in self._alarms.values()]
+        for consequence, check in (*checks, *alarms):
             try:
                 check.finish()
             except ValueError as error:
-                self._due = []
                 raise ValueError(f"{consequence}: {error}") from None

@@ -238,7 +238,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         if replay.capturing(self.weight.device):
             return
         with self._ranks.failures:
-            self._later_checks.raise_due(wait=not (self._fixed_batch and self.training))
+            self._later_checks.raise_due()
             if learning and not recomputing() and (deferred := self._deferred_gradient()):
                 deferred.check_in_charge()
 

@@ -50,7 +50,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
     def _take_charge(self, head: ShardedSoftmaxHead, states: int) -> None:
         self._head, self._deferred = head, head._defer_gradient()
         self._deferred.state_copies = states
-        self._replay: replay.Replay[Tensor | None] = replay.Replay()
+        self._replay: replay.Replay[None] = replay.Replay()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy trains a copy of the head."""
@@ -93,21 +93,23 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 _require_same_weights(deferred.weight_versions <= {version_of(head.weight)})
                 # Kernels write behind autograd's back.
                 increment_version(head.weight)
-                same, deferred.replay_in_use = self._apply_passes(), False
-                self._check_later(same)
+                self._apply_passes()
+                deferred.replay_in_use = False
         head._end_step()
         return loss
 
-    def _check_later(self, same_weights: Tensor | None) -> None:
-        if same_weights is None:
-            return
-        if device_checks.reading_waits(same_weights):
-            self._head._later_checks.add_to_step(same_weights, _require_same_weights)
+    def _weights_are_the_passes(self, weight: Tensor) -> Tensor | None:
+        """False on the device if the weight has changed since a pass, which is an error."""
+        if not self._deferred.weight_bits:
+            return None
+        same = (torch.stack(self._deferred.weight_bits) == spot_check(weight)).all()
+        if device_checks.reading_waits(same):
+            self._head._later_checks.alarm_unless(same, same, _require_same_weights)
         else:
-            _require_same_weights(bool(same_weights))
+            _require_same_weights(bool(same))
+        return same
 
-    def _apply_passes(self) -> Tensor | None:
-        """Returns whether the passes saw the present weights. If not, it has changed nothing."""
+    def _apply_passes(self) -> None:
         deferred, head, shard = self._deferred, self._head, self._head._bound_shard()
         device, lr = shard.weight.device, self.param_groups[0]["lr"]
         if replay.capturing(device):
@@ -120,10 +122,8 @@ class _ShardOptimizer(torch.optim.Optimizer):
             self._steps(p) if c and p.requires_grad else None for p, c in zip(parameters, counted)
         ]
 
-        def apply(queue: PassQueue, factor: Tensor, lr: Any, *scaler: Tensor | None) -> Any:
-            (loss_scale, overflow), same = scaler, None
-            if deferred.weight_bits:
-                same = (torch.stack(deferred.weight_bits) == spot_check(shard.weight)).all()
+        def apply(queue: PassQueue, factor: Tensor, lr: Any, *scaler: Tensor | None) -> None:
+            (loss_scale, overflow), same = scaler, self._weights_are_the_passes(shard.weight)
             flags = [same, deferred.labels_good, None if overflow is None else overflow.sum() == 0]
             enabled = torch.stack([flag for flag in flags if flag is not None]).all()
             scale = factor if loss_scale is None else factor / loss_scale.reshape(())
@@ -137,15 +137,15 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 updates[0].rounding_key = step_key(head._sampling.seed, counts[0], first)
             with torch.autocast(device.type, enabled=False):
                 queue.step(shard, updates[0], updates[1] if len(updates) > 1 else None)
-            return same
 
         scaler = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
         inputs = [deferred.factor, lr if isinstance(lr, Tensor) else float(lr), *scaler]
         if (only := deferred.replayed_alone()) is None:
-            return apply(deferred.queue(), *inputs)
+            apply(deferred.queue(), *inputs)
+            return
         # The forward graph's own pass is in the signature, and so lives as long as this graph.
         arrays = (rule and (rule[0], replay.addresses(*rule[1])) for rule in rules)
-        return self._replay(
+        self._replay(
             (
                 deferred.forward_replay.result.forward,
                 head._sampling.seed,

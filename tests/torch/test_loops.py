@@ -131,6 +131,7 @@ def test_weights_changed_before_the_step_raise_and_stay(head, change, on_gpu, mo
     before = head.get_weight()
     with pytest.raises(ValueError, match="weight changed between"):
         optimizer.step()
+        head.get_weight()  # A GPU must have got that far.
         loss_of(head)
     np.testing.assert_array_equal(head.get_weight(), before)
 

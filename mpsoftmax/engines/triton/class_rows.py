@@ -92,8 +92,9 @@ def gradient_of(
         extra += tl.where(inside, smoothing, 0.0)
     if rows.normalize:
         inverse = inverse_norms(w)
-        gradient = product + extra * inverse if rows.raw else (product + extra) * inverse
-        gradient -= w * (tl.sum(gradient * w, 1)[:, None] * inverse * inverse)
+        gradient = tl.fma(extra, inverse, product) if rows.raw else (product + extra) * inverse
+        # Left to the compiler, a sum of two products would round differently in each variant.
+        gradient = tl.fma(w, -tl.sum(gradient * w, 1)[:, None] * inverse * inverse, gradient)
     else:
         gradient = product + extra
     return gradient

@@ -110,13 +110,13 @@ def _sgd(
     change *= tl.load(step.scale)
     if step.clip is not None:
         change = tl.clamp(change, -step.clip, step.clip, propagate_nan=tl.PropagateNan.ALL)
-    change += step.decay * w
+    change = tl.fma(w, step.decay, change)
     if step.lr_in_velocity:
         change *= -tl.load(step.lr)
     if step.velocities is not None:
-        velocity = step.momentum * velocity + change
+        velocity = tl.fma(velocity, step.momentum, change)
         _store(step.velocities + at, velocity, noise >> 16, stepping)
-        change = change + step.momentum * velocity if step.nesterov else velocity
+        change = tl.fma(velocity, step.momentum, change) if step.nesterov else velocity
     if not step.lr_in_velocity:
         change *= -tl.load(step.lr)
     w = _store(rows.weight + at, tl.where(stepping, w + change, w), noise, stepping)
