@@ -38,7 +38,7 @@ def anchors_of(path):
 
 
 @pytest.mark.parametrize(
-    "page", ["library.md", "checkpoints.md", "insightface.md", "optimizers.md"]
+    "page", ["library.md", "checkpoints.md", "insightface.md", "optimizers.md", "wrappers.md"]
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -14,6 +14,7 @@ from mpsoftmax.torch.guard import StepGuard
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.optim import ShardAdamW, ShardSGD
 from mpsoftmax.torch.states import load_optimizer, save_optimizer
+from mpsoftmax.torch.wrappers import keep_sharded
 
 __all__ = [
     "AdaFace",
@@ -28,6 +29,7 @@ __all__ = [
     "ShardedSoftmaxHead",
     "StepGuard",
     "clip_grad_norm_",
+    "keep_sharded",
     "load_optimizer",
     "save_optimizer",
 ]

@@ -14,6 +14,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _NormBase
 
 from mpsoftmax.engines.tensor_ops import TensorOps
+from mpsoftmax.torch import internals
 from mpsoftmax.torch.deferred import GradientFactor
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.modules import Modules, ModuleSet
@@ -103,9 +104,9 @@ class StepGuard:
             self._known = self._model.parameters()
         parameters = list(reversed(self._known.values()))
         gradients = {
-            place: p.grad._values() if p.grad.is_sparse else _plain(p.grad)
+            place: values
             for place, (_, p) in enumerate(parameters)
-            if p.grad is not None and p.numel()
+            if p.grad is not None and (values := _own_values(p.grad)).numel()
         }
         largest = [loss.new_zeros((), dtype=torch.float32)] * len(parameters)
         if gradients:
@@ -146,7 +147,12 @@ class StepGuard:
                 head._end_step()
 
 
-def _plain(gradient: Tensor) -> Tensor:
+def _own_values(gradient: Any) -> Tensor:
+    """What this rank stores of a gradient, as a plain tensor."""
+    if internals.is_dtensor(gradient):
+        return gradient.to_local()
+    if gradient.is_sparse:
+        return gradient._values()
     return gradient.as_subclass(Tensor) if isinstance(gradient, GradientFactor) else gradient
 
 

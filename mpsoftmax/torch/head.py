@@ -27,12 +27,14 @@ from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.sharded_call import CallSettings
 from mpsoftmax.core.team import require_same, together
 from mpsoftmax.engines.choice import engine_name, make_shard
-from mpsoftmax.torch import batch, replay
+from mpsoftmax.torch import batch, replay, state_dicts
 from mpsoftmax.torch.call import Call
 from mpsoftmax.torch.call_state import DeviceSamplingState, RecentCalls, recomputing
-from mpsoftmax.torch.collectives import ranks_of
+from mpsoftmax.torch.collectives import OneRank, Ranks, ranks_of
 from mpsoftmax.torch.deferred import DeferredGradient
 from mpsoftmax.torch.device_checks import LaterChecks
+from mpsoftmax.torch.placement import Placement, refuse_dtensor
+from mpsoftmax.torch.state_tensors import Rows
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -40,8 +42,8 @@ _REDUCTIONS = ("mean", "sum", "none")
 class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     """A last layer and its cross-entropy, with the classes split over the ranks of a group.
 
-    Keep it outside `DistributedDataParallel`. Every rank calls each method, with its own rows.
-    docs/reference.md lists the arguments.
+    Keep it outside `DistributedDataParallel`, or call `keep_sharded`. Every rank calls each method,
+    with its own rows. docs/reference.md lists the arguments.
 
     >>> from mpsoftmax import ArcFace
     >>> head = ShardedSoftmaxHead(1000, 16, margin=ArcFace(), seed=0)
@@ -83,20 +85,19 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     ) -> None:
         super().__init__()
         self._ranks = ranks = ranks_of(process_group)
+        self._follows_default_group = process_group is None
         shape = (num_classes, in_features, margin, bool(bias), normalize_embeddings)
         loss = (sample_rate, ignore_index, label_smoothing)
         running = (engine, compute_dtype, memory_budget, seed)
         logits = (sub_centers, interclass_threshold, softcap, weight_dtype)
         self._options = options = together(ranks, lambda: Options(*shape, *loss, *running, *logits))
         self.reduction, self._fixed_batch = reduction, bool(fixed_batch)
-        own = {"reduction": reduction, "fixed_batch": self._fixed_batch}
-        require_same(ranks, options.shared_settings | own)
+        require_same(ranks, self._shared_settings())
         checks.one_of("reduction", reduction, _REDUCTIONS)
         self._classes = shard_ranges(options.num_classes, ranks.size)[ranks.rank]
         drawn = int(torch.randint(2**62, (), device="cpu")) if seed is None else options.seed
         sampling = DeviceSamplingState if fixed_batch else SamplingState
         self._sampling: SamplingState = sampling(ranks.allgather(drawn)[0])
-        self._start_afresh()
 
         def empty(*shape: int, dtype: str = "float32") -> Tensor:
             return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
@@ -111,16 +112,32 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self.register_buffer("norm_statistics", None)
         if state := options.margin_state:
             self.register_buffer(state.name, empty(len(state.initial)))
+        self._start_afresh()
         if not self.weight.is_meta:
             self.reset_parameters()
+
+    def _shared_settings(self) -> dict[str, Any]:
+        own = {"reduction": self.reduction, "fixed_batch": self._fixed_batch}
+        return self._options.shared_settings | own
 
     def _start_afresh(self) -> None:
         """What a copy of the head does not inherit: the engine, the optimizer and past calls."""
         self._shard: Shard | None = None
         self._deferred: Callable[[], DeferredGradient | None] | None = None
-        self._checked_range: tuple[int, int] | None = None
+        self._rows, self._placement = Rows(self._classes, self.num_classes), Placement(self)
         self._fixed_batches, self._recent_calls = batch.FixedBatches(), RecentCalls()
         self._later_checks, self._in_users_graph = LaterChecks(), False
+
+    def _move_to_ranks(self, ranks: Ranks | OneRank, arrays: list[Tensor]) -> None:
+        """Hold other classes from now on, in the same parameters and for the same optimizers."""
+        deferred = self._deferred
+        self.zero_grad()
+        self._ranks, self._classes = ranks, shard_ranges(self.num_classes, ranks.size)[ranks.rank]
+        for parameter, array in zip(self._own_parameters(), arrays, strict=True):
+            parameter.data = array
+        self.class_range.copy_(torch.tensor([self._classes.start, self._classes.stop]))
+        self._start_afresh()
+        self._deferred = deferred
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -196,6 +213,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
 
         self._raise_for_earlier_calls(learning)
         whole = self._agree(describe)
+        if learning and not recomputing():
+            self._placement.check_training(self)
         x = embeddings if embeddings.ndim == 2 else embeddings.flatten(0, -2)
         if whole.wants_gradient and not x.requires_grad:
             # The other ranks' backward passes need this one's.
@@ -246,7 +265,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self, describe: Callable[[], batch.LocalBatch], may_be_fixed: bool = True
     ) -> batch.GlobalBatch:
         def checked() -> batch.LocalBatch:
-            self._check_range()
+            self._placement.check(self)
             return describe()
 
         fixed = may_be_fixed and self._fixed_batch and self.training
@@ -273,7 +292,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         options = self._options
 
         def describe() -> batch.LocalBatch:
-            self._check_range()
+            self._placement.check(self)
             rows = batch.check_embeddings(embeddings, options, self.weight.device)
             return batch.LocalBatch(rows, mode=-checked_k(k, options))
 
@@ -371,27 +390,21 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         state = self._options.margin_state
         return self.get_buffer(state.name) if state else None
 
-    def _check_range(self) -> None:
-        """DDP would overwrite every shard with rank 0's, and this buffer with it."""
-        if self._ranks.size == 1:
-            return
-        seen = (id(self.class_range), self.class_range._version)
-        if seen != self._checked_range and self.class_range[0] != self._classes.start:
-            raise ValueError(
-                f"rank {self._ranks.rank}'s shard was overwritten with another rank's: keep the "
-                "head outside DistributedDataParallel"
-            )
-        self._checked_range = seen
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            refuse_dtensor(value)
+        super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        mine = [self._classes.start, self._classes.stop]
-        stored = state_dict.get(prefix + "class_range")
-        if stored is not None and stored.tolist() != mine:
-            raise ValueError(
-                f"the state dict holds classes {stored.tolist()}, and this rank holds {mine}: "
-                "use head.save and head.load to change the number of ranks"
-            )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if not keep_vars:
+            state_dicts.mark(self, state, prefix)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        state_dicts.fit(self, state, prefix, metadata)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
         self._follow_new_parameters()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -407,12 +420,12 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = dict.fromkeys(("_shard", "_deferred", "_recent_calls", "_later_checks"))
-        return super().__getstate__() | fresh
+        fresh = ("_shard", "_deferred", "_recent_calls", "_later_checks", "_rows", "_placement")
+        return super().__getstate__() | dict.fromkeys(fresh)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A head that was pickled by version 0.1.0 has no `fixed_batch`.
-        super().__setstate__({"_fixed_batch": False} | state)
+        # A head that was pickled by version 0.1.0 lacks these two.
+        super().__setstate__({"_fixed_batch": False, "_follows_default_group": True} | state)
         self._start_afresh()
 
 

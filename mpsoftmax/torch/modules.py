@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from mpsoftmax.torch.collectives import ranks_of
+from mpsoftmax.torch.collectives import OneRank, Ranks, ranks_of
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 
 Modules = torch.nn.Module | Iterable[torch.nn.Module]
@@ -29,7 +29,12 @@ class ModuleSet:
                 names.setdefault(module, name)
         self.modules = {name: module for module, name in names.items()}
         self.heads = [module for module in names if isinstance(module, ShardedSoftmaxHead)]
-        self.ranks = self.heads[0]._ranks if self.heads else ranks_of(None)
+        self._default_ranks = OneRank() if self.heads else ranks_of(None)
+
+    @property
+    def ranks(self) -> Ranks | OneRank:
+        """`keep_sharded` may change a head's."""
+        return self.heads[0]._ranks if self.heads else self._default_ranks
 
     def parameters(self) -> dict[int, tuple[str, Tensor]]:
         """By `id`. A gradient that is not stored has its proxy here, under the head's name."""

@@ -13,6 +13,7 @@ from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
 from mpsoftmax.core.team import together
+from mpsoftmax.torch import internals, state_dicts
 from mpsoftmax.torch.modules import Modules, ModuleSet
 
 _KIND = "optimizer"
@@ -52,6 +53,12 @@ class _States:
         self.ranks, self._optimizer = model.ranks, optimizer
         self._kind = type(optimizer).__name__
         self._parameters = model.trained_by(optimizer)
+        for name, parameter in self._parameters:
+            if internals.is_dtensor(parameter):
+                raise ValueError(
+                    f"{name} is sharded by FSDP: store this optimizer with "
+                    "torch.distributed.checkpoint"
+                )
         self._heads = {id(p): head for head in model.heads for p in head.parameters()}
 
     def _sharded(self, parameter: Tensor, value: Tensor) -> ShardedArray | None:
@@ -142,6 +149,7 @@ class _States:
             for place, entries in enumerate(stored.values["state"])
             if entries
         }
+        state_dicts.watch(self._optimizer)
         self._optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     def _value(self, stored: Checkpoint, place: int, key: str) -> Any:

@@ -1,0 +1,172 @@
+"""Lightning's DDP strategy, for modules that hold a `ShardedSoftmaxHead`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core import optimizer as parsing
+from lightning.pytorch.strategies import DDPStrategy
+from torch.optim import Optimizer
+
+from mpsoftmax.torch import ShardAdamW, ShardedSoftmaxHead, ShardSGD, keep_sharded, state_dicts
+from mpsoftmax.torch.clip import clip_parameters, head_norm
+from mpsoftmax.torch.state_tensors import ClassRange, ShardRows
+from mpsoftmax.torch.wrappers import gather, make_whole
+
+__all__ = ["ShardedHeadStrategy"]
+
+
+class ShardedHeadStrategy(DDPStrategy):
+    """Shards the module's heads, and replicates the rest. It takes `DDPStrategy`'s arguments.
+
+    Clipping covers every shard, and a checkpoint holds the whole head and its optimizer state.
+    """
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _heads(self) -> list[ShardedSoftmaxHead]:
+        return [m for m in self._module.modules() if isinstance(m, ShardedSoftmaxHead)]
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        # Before the `setup` hooks, in which callbacks copy the module.
+        keep_sharded(self._module)
+
+    def setup(self, trainer: Trainer) -> None:
+        # Those hooks may have made more heads.
+        keep_sharded(self._module)
+        for head in self._heads:
+            if head._ranks.size != self.world_size:
+                raise ValueError(
+                    f"ShardedHeadStrategy shards a head over all {self.world_size} ranks, and this "
+                    f"one's process_group has {head._ranks.size}: leave that argument out"
+                )
+        super().setup(trainer)
+        # The trainer, not the strategy, chooses the plugin's class.
+        vars(self.precision_plugin)["clip_grad_by_norm"] = self._clip_by_norm
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        """Lightning's own loop steps one optimizer, so a head's is joined to the trunk's."""
+        module: Any = self._module
+        if module.automatic_optimization and (given := module.configure_optimizers()) is not None:
+            optimizers, schedulers, monitor = parsing._configure_optimizers(given)
+            configs = parsing._configure_schedulers_automatic_opt(schedulers, monitor)
+            others = [o for o in optimizers if not isinstance(o, ShardSGD | ShardAdamW)]
+            parsing._validate_multiple_optimizers_support(others, module)
+            parsing._validate_optimizers_attached(optimizers, configs)
+            parsing._validate_scheduler_api(configs, module)
+            self.optimizers = optimizers if others == optimizers else [_Joined(optimizers)]
+            self.lr_scheduler_configs = configs
+        else:
+            super().setup_optimizers(trainer)
+            optimizers = self.optimizers
+        for optimizer in optimizers:
+            state_dicts.watch(optimizer)
+
+    def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        clip_parameters(self.precision_plugin.main_params(optimizer), self._heads, clip_val)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        def checked_closure() -> Any:
+            result = closure()
+            self._share_overflow()
+            return result
+
+        scaled = getattr(self.precision_plugin, "scaler", None) is not None
+        step_closure = checked_closure if scaled else closure
+        return super().optimizer_step(optimizer, step_closure, model, **kwargs)
+
+    @torch.no_grad()
+    def _share_overflow(self) -> None:
+        """A `GradScaler` sees only its own rank's shard, and all ranks must skip the same steps."""
+        for head in self._heads:
+            stored = {role: p for role, p in head.named_parameters() if p.grad is not None}
+            if stored:
+                zero_or_nan = head_norm(head, stored) * 0
+                for parameter in stored.values():
+                    assert parameter.grad is not None
+                    parameter.grad[0] += zero_or_nan
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        super().save_checkpoint(self._with_whole_heads(checkpoint), filepath, storage_options)
+
+    def _with_whole_heads(self, value: Any) -> Any:
+        """Rank 0 gets all rows of each shard in `value`."""
+        if isinstance(value, ShardRows):
+            return gather(value, keep=self.is_global_zero)
+        if isinstance(value, ClassRange):
+            return torch.tensor([0, value.rows.num_classes])
+        if type(value) is list:
+            return [self._with_whole_heads(item) for item in value]
+        if isinstance(value, dict):
+            changed = {key: self._with_whole_heads(item) for key, item in value.items()}
+            # A copy keeps the dict's class, and a state dict's metadata.
+            value = copy.copy(value)
+            value.update(changed)
+        return value
+
+    def teardown(self) -> None:
+        # Spawned ranks end here, and rank 0's state dict goes back to the main process.
+        if self._start_method != "popen" and self.lightning_module is not None:
+            for head in self._heads:
+                if head._ranks.size > 1:
+                    make_whole(head)
+        vars(self.precision_plugin).pop("clip_grad_by_norm", None)
+        super().teardown()
+
+
+class _Joined(Optimizer):
+    """Several optimizers that step as one. Their schedulers go on using them directly."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+        super().__init__([{"params": []}], {})
+        self.defaults = optimizers[0].defaults
+        self._follow_groups()
+
+    def _follow_groups(self) -> None:
+        self.param_groups = [g for optimizer in self._optimizers for g in optimizer.param_groups]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """To the trunk's optimizer, as when a callback unfreezes more layers."""
+        if self.param_groups or param_group["params"]:
+            trunks = [o for o in self._optimizers if not isinstance(o, ShardSGD | ShardAdamW)]
+            (trunks or self._optimizers)[0].add_param_group(param_group)
+            self._follow_groups()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for optimizer in self._optimizers:
+            optimizer.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for optimizer in self._optimizers:
+            optimizer.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizers": [optimizer.state_dict() for optimizer in self._optimizers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        states = state_dict.get("optimizers", [state_dict])
+        if len(states) != len(self._optimizers):
+            raise ValueError(
+                f"the checkpoint has the state of {len(states)} optimizers, and "
+                f"configure_optimizers returned {len(self._optimizers)}"
+            )
+        for optimizer, state in zip(self._optimizers, states):
+            optimizer.load_state_dict(state)
+        self._follow_groups()

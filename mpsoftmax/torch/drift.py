@@ -1,0 +1,74 @@
+"""Finds tensors that should be the same on every rank, and are not."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mpsoftmax.core.team import Team
+from mpsoftmax.torch import internals, state_dicts
+
+_SAMPLES = 64
+# Copies have the same bits, unless their ranks' processors round differently.
+_TOLERANCE = 1e-6
+# How long to wait for a rank that may have no such tensors.
+PATIENCE = timedelta(seconds=5)
+_comparisons: Counter[str] = Counter()
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    return flat[:: len(flat) // _SAMPLES | 1].abs().float()
+
+
+def _differ(a: Sequence[float], b: Sequence[float]) -> bool:
+    return bool(np.linalg.norm(np.subtract(a, b)) > _TOLERANCE * np.linalg.norm(a))
+
+
+def compare_trunks(model: torch.nn.Module, team: Team) -> None:
+    """Every rank raises if the parameters outside the heads differ. It waits for the GPU."""
+    shards = {id(p) for head in list(state_dicts.heads) for p in head.parameters()}
+    own = internals.ignored_by_ddp(model)
+    samples = {
+        name: _sample(p).to("cpu")
+        for name, p in model.named_parameters()
+        if p.requires_grad and not (id(p) in shards or name in own or internals.is_dtensor(p))
+    }
+    first, *others = team.allgather({name: sample.tolist() for name, sample in samples.items()})
+    for rank, theirs in enumerate(others, 1):
+        for name in first:
+            if name in theirs and _differ(first[name], theirs[name]):
+                raise ValueError(
+                    f"{name} has drifted apart on ranks 0 and {rank}. The usual cause is PyTorch's "
+                    "or Accelerate's clip_grad_norm_, which sees only its own rank's shard of the "
+                    "head, and so gives each rank another factor: use "
+                    "mpsoftmax.torch.clip_grad_norm_(model, max_norm)"
+                )
+
+
+def differs_on_another_rank(tensors: Sequence[Tensor]) -> bool:
+    """Whether a rank that asks this about tensors of the same shapes has other values.
+
+    Perhaps no other rank will ask, so this is no collective: they meet in the group's store.
+    """
+    assert dist.group.WORLD is not None
+    kind = str([tuple(tensor.shape) for tensor in tensors])
+    _comparisons[kind] += 1
+    prefix = f"mpsoftmax {kind} {_comparisons[kind]}"
+    store = dist.PrefixStore(prefix, dist.group.WORLD.get_group_store())
+    # The norm shows a gradient's few large rows, which a sample would miss.
+    mine = [[*_sample(t).tolist(), torch.linalg.vector_norm(t).item()] for t in tensors]
+    store.set(str(dist.get_rank()), json.dumps(mine))
+    ranks = [str(rank) for rank in range(dist.get_world_size())]
+    with suppress(RuntimeError):
+        store.wait(ranks, PATIENCE)
+    others = [json.loads(store.get(rank)) for rank in ranks if store.check([rank])]
+    return any(_differ(a, b) for theirs in others for a, b in zip(mine, theirs))

@@ -1,0 +1,112 @@
+"""The state dicts of a head and of its optimizers: they give this rank's rows, and take all."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mpsoftmax.torch import internals
+from mpsoftmax.torch.state_tensors import ClassRange, Rows, ShardRows, ShardSummary
+
+# A `ShardedSoftmaxHead`, whose module imports this one.
+Head = Any
+StateDict = dict[str, Any]
+
+# Every head in this process. An optimizer has only its parameters.
+heads: weakref.WeakSet[Head] = weakref.WeakSet()
+_watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+def mark(head: Head, state: StateDict, prefix: str) -> None:
+    """Make the head's entries say which part of it they are."""
+    rows, seed, calls = head._rows, head._sampling.seed, head._sampling.calls
+    for name, _ in head.named_parameters(recurse=False) if not rows.are_all else ():
+        state[prefix + name] = ShardRows.of(state[prefix + name], rows=rows)
+    record = torch.tensor([0, rows.num_classes, seed % 2**63, calls], device="cpu")
+    key = prefix + "class_range"
+    state[key] = ClassRange.of(state[key], rows=rows, record=record)
+    # Modules keep their versions there, and `torch.save` stores it.
+    if (metadata := getattr(state, "_metadata", {}).get(prefix[:-1])) is not None:
+        metadata["sampling"] = [seed, calls]
+
+
+def fit(head: Head, state: StateDict, prefix: str, metadata: dict[str, Any]) -> None:
+    """Before a load: cut a whole head down to this rank's rows, and go on with its sampling."""
+    rows, sampling = head._rows, metadata.get("sampling")
+    if (stored := state.get(prefix + "class_range")) is not None:
+        numbers = (stored.record if isinstance(stored, ClassRange) else stored).tolist()
+        mine = [rows.classes.start, rows.classes.stop]
+        if numbers[:2] not in (mine, [0, rows.num_classes]):
+            raise ValueError(
+                f"the state dict holds classes {numbers[:2]}, and this rank holds {mine}: "
+                "use head.save and head.load to change the number of ranks"
+            )
+        state[prefix + "class_range"] = torch.tensor(mine, device=stored.device)
+        sampling = numbers[2:] or sampling
+    for name, _ in head.named_parameters(recurse=False):
+        if prefix + name in state:
+            state[prefix + name] = rows.take(state[prefix + name])
+    if sampling and prefix + "weight" in state:
+        seed, head._sampling.calls = sampling
+        if head.seed is None:
+            head._sampling.seed = seed
+
+
+def watch(optimizer: Optimizer) -> None:
+    """Give the optimizer's state dicts the same two habits, for the shards that it trains."""
+    # Accelerate's and Lightning's wrappers take their state dicts from the one inside.
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    if optimizer not in _watched and internals.takes_hooks(optimizer):
+        _watched.add(optimizer)
+        optimizer.register_state_dict_post_hook(_mark_states)
+        optimizer.register_load_state_dict_pre_hook(_fit_states)
+    for parameter, rows in _shards().items():
+        if parameter in optimizer.state:
+            state = optimizer.state[parameter]
+            state.update({key: rows.take(value) for key, value in state.items()})
+
+
+def refuse_get_state_dict(optimizer: Optimizer) -> None:
+    """It names an optimizer's parameters from the model, which lacks a Shard optimizer's proxy."""
+    if internals.inside(internals.GET_STATE_DICT):
+        raise ValueError(
+            f"get_state_dict cannot take a {type(optimizer).__name__}. Give that to "
+            "torch.distributed.checkpoint as it is: save({'head_optimizer': optimizer, ...})"
+        )
+
+
+def _shards() -> dict[Tensor, Rows]:
+    sharded = [head for head in list(heads) if not head._rows.are_all]
+    return {parameter: head._rows for head in sharded for parameter in head.parameters()}
+
+
+def _shard_states(optimizer: Optimizer, state: StateDict) -> Iterator[tuple[Any, Tensor, Rows]]:
+    """For each shard that has an entry in the state dict: its key, its parameter and its rows."""
+    shards = _shards()
+    for group, stored in zip(optimizer.param_groups, state["param_groups"]):
+        for parameter, key in zip(group["params"], stored["params"]):
+            if parameter in shards and key in state["state"]:
+                yield key, parameter, shards[parameter]
+
+
+def _mark_states(optimizer: Optimizer, state: StateDict) -> None:
+    for key, parameter, rows in _shard_states(optimizer, state):
+        # The entry is the optimizer's own dict.
+        entry = state["state"][key] = dict(state["state"][key])
+        for name, value in entry.items():
+            if isinstance(value, Tensor) and value.ndim:
+                kind = ShardRows if value.shape == parameter.shape else ShardSummary
+                entry[name] = kind.of(value, rows=rows)
+
+
+def _fit_states(optimizer: Optimizer, state: StateDict) -> StateDict:
+    fitted = {
+        key: {name: rows.take(value) for name, value in state["state"][key].items()}
+        for key, _, rows in _shard_states(optimizer, state)
+    }
+    return state | {"state": state["state"] | fitted}

@@ -1,0 +1,88 @@
+"""`keep_sharded`, and moving a head between a whole copy on each rank and shards."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mpsoftmax.core.partition import as_slice, blocks_of, shard_ranges
+from mpsoftmax.core.team import require_same
+from mpsoftmax.torch import internals
+from mpsoftmax.torch.collectives import OneRank, ranks_of
+from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.state_tensors import ShardRows
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+_BLOCK_ELEMENTS = 2**24
+
+
+def keep_sharded(model: Model) -> Model:
+    """Prepare `model` so that `DistributedDataParallel` leaves its heads alone, and return it.
+
+    Every rank calls it, once the process group exists. A head that was made before the group is
+    sharded now, from rank 0's weights. Its parameters stay the same objects.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"keep_sharded takes a torch.nn.Module, not a {type(model).__name__}")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    heads = {name: m for name, m in modules.items() if isinstance(m, ShardedSoftmaxHead)}
+    for ddp in (m for m in modules.values() if isinstance(m, DistributedDataParallel)):
+        if any(isinstance(m, ShardedSoftmaxHead) for m in ddp.modules()):
+            raise ValueError("call keep_sharded before DistributedDataParallel wraps the head")
+    names = []
+    for prefix, head in heads.items():
+        if head._follows_default_group and head._ranks.size == 1:
+            _shard(head)
+        # A head that stays whole on each of several ranks needs DDP.
+        if head._ranks.size > 1 or (dist.is_initialized() and dist.get_world_size() == 1):
+            tensors = [*head.named_parameters(prefix), *head.named_buffers(prefix)]
+            names += [name for name, _ in tensors]
+        head._placement.model = weakref.ref(model)
+    internals.make_ddp_ignore(model, names)
+    return model
+
+
+def _shard(head: ShardedSoftmaxHead) -> None:
+    if (ranks := ranks_of(None)).size == 1:
+        return
+    require_same(ranks, head._shared_settings())
+    classes = as_slice(shard_ranges(head.num_classes, ranks.size)[ranks.rank])
+    head._sampling.seed, head._sampling.calls = ranks.allgather(
+        (head._sampling.seed, head._sampling.calls)
+    )[0]
+    for tensor in (*head.parameters(), *head.buffers()):
+        if not tensor.is_meta:
+            _broadcast(tensor.detach(), 0, tensor.detach())
+    head._move_to_ranks(ranks, [p.detach()[classes].clone() for p in head._own_parameters()])
+
+
+def make_whole(head: ShardedSoftmaxHead) -> None:
+    """Give each rank a copy of all rows, on its host."""
+    shards = [ShardRows.of(p.detach(), rows=head._rows) for p in head._own_parameters()]
+    head._move_to_ranks(OneRank(), [gather(shard, keep=True) for shard in shards])
+
+
+def gather(shard: ShardRows, keep: bool) -> Tensor:
+    """All rows on the host, or none unless `keep`. Every rank of the default group calls it."""
+    mine, _, shape = shard._stored_part()
+    whole = mine.new_empty(shape if keep else 0, device="cpu")
+    for rank, classes in enumerate(shard_ranges(shape[0], dist.get_world_size())):
+        rows = mine if rank == dist.get_rank() else mine[:1].expand(len(classes), *shape[1:])
+        _broadcast(rows, rank, whole[as_slice(classes)] if keep else None)
+    return whole
+
+
+def _broadcast(rows: Tensor, source: int, out: Tensor | None) -> None:
+    """Copy one rank's `rows` to `out`, through a small buffer on a device that the group takes."""
+    on_host = rows.device.type == "cpu"
+    device = "cuda" if on_host and "gloo" not in dist.get_backend() else rows.device
+    for block in blocks_of(range(len(rows)), max(1, _BLOCK_ELEMENTS // rows[0].numel())):
+        buffer = rows[as_slice(block)].to(device, copy=True, memory_format=torch.contiguous_format)
+        dist.broadcast(buffer, source)
+        if out is not None:
+            out[as_slice(block)] = buffer

@@ -1,0 +1,149 @@
+"""`ShardedHeadStrategy` in real processes, against the dense float64 model."""
+
+import os
+
+import pytest
+import torch
+
+from mpsoftmax.torch import AdaFace, clip_grad_norm_
+from tests.torch.wrapped import Dense, Model, arrays_of, join_group, my_batch, run_ranks
+
+pytestmark = pytest.mark.slow
+OPTIONS = [{"bias": True}, {"margin": AdaFace(scale=8), "sub_centers": 2}]
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def make_module(deferred, seed=0, adam=False, manual=False, classes=29, **options):
+    """Lightning is imported only here, since that takes seconds."""
+    from tests.torch.lightning_module import Classifier
+
+    return Classifier(
+        Model(classes, seed, **(options or OPTIONS[deferred])), deferred, adam, manual
+    )
+
+
+def make_trainer(size, epochs=1, start_method="popen", **arguments):
+    from lightning.pytorch import Trainer
+
+    from mpsoftmax.lightning import ShardedHeadStrategy
+
+    # With that flag DDP keeps its buckets, and with them the order of its sums.
+    ours = ShardedHeadStrategy(start_method=start_method, find_unused_parameters=True)
+    arguments = {"strategy": ours, "enable_checkpointing": False, **QUIET, **arguments}
+    return Trainer(accelerator="cpu", devices=size, max_epochs=epochs, **arguments)
+
+
+def join(rank, size, folder):
+    os.environ["LOCAL_RANK"] = str(rank)
+    join_group(rank, size, folder)
+
+
+def clipping_and_accumulation(size, module):
+    dense = Dense(module.model).train(range(4), max_norm=0.2, accumulate=2)
+    trainer = make_trainer(size, gradient_clip_val=0.2, accumulate_grad_batches=2)
+    trainer.fit(module)
+    assert len(module.model.head.weight) <= 10
+    assert trainer.global_step == 2
+    dense.assert_equals(module.model)
+
+
+def mixed_precision(size, deferred):
+    from lightning.pytorch.plugins import MixedPrecision
+
+    module = make_module(deferred)
+    dense = Dense(module.model).train(range(4), max_norm=0.2)
+    make_trainer(size, gradient_clip_val=0.2, precision="bf16-mixed").fit(module)
+    dense.assert_equals(module.model, 3e-2)
+
+    # The step that overflows, on one rank's shard alone if it has a stored gradient, is skipped.
+    module, scaler = make_module(deferred, bias=True), torch.amp.GradScaler("cpu", 256)
+    module.spoiled_step = 1
+    dense = Dense(module.model).train([0, 2, 3], max_norm=0.2)
+    plugin = MixedPrecision("16-mixed", "cpu", scaler)
+    make_trainer(size, gradient_clip_val=0.2, plugins=[plugin]).fit(module)
+    dense.assert_equals(module.model, 5e-3)
+    assert scaler.get_scale() == 128
+
+
+def manual_optimization(size):
+    module = make_module(True, manual=True)
+    module.clip = lambda: clip_grad_norm_(module, 0.2)
+    dense = Dense(module.model).train(range(4), max_norm=0.2)
+    make_trainer(size).fit(module)
+    dense.assert_equals(module.model)
+
+
+def refusals(size):
+    with pytest.raises(ValueError, match="ShardedHeadStrategy"):
+        make_trainer(size, strategy="ddp").fit(make_module(False))
+    by_value = {"gradient_clip_val": 0.2, "gradient_clip_algorithm": "value"}
+    with pytest.raises(ValueError, match=r"mpsoftmax\.torch\.clip_grad_norm_"):
+        make_trainer(size, **by_value).fit(make_module(True))
+
+
+def sampling_resumes(size, folder):
+    modules = [make_module(True, seed, classes=200, sample_rate=0.2) for seed in (0, 0, 1)]
+    make_trainer(size, 2).fit(modules[0])
+    (trainer := make_trainer(size)).fit(modules[1])
+    trainer.save_checkpoint(folder / "sampled.ckpt")
+    make_trainer(size, 2).fit(modules[2], ckpt_path=folder / "sampled.ckpt")
+    expected, _, resumed = (arrays_of(module.model) for module in modules)
+    torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+def first(rank, size, folder):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    early = [make_module(deferred) for deferred in (False, True, False, False, True)]
+    join(rank, size, folder)
+    for module in early[:2]:
+        clipping_and_accumulation(size, module)
+        mixed_precision(size, module.deferred)
+    clipping_and_accumulation(size, make_module(False))
+    manual_optimization(size)
+    sampling_resumes(size, folder)
+
+    # Lightning's own strategy replicates a head that was made before the group.
+    dense = Dense(early[2].model).train(range(4))
+    make_trainer(size, strategy="ddp").fit(early[2])
+    dense.assert_equals(early[2].model)
+
+    for module in early[3:]:
+        module.adam, callback = True, ModelCheckpoint(folder, str(module.deferred))
+        make_trainer(size, callbacks=[callback], enable_checkpointing=True).fit(module)
+    refusals(size)
+
+
+def resume(size, module, folder, **arguments):
+    dense = Dense(make_module(module.deferred).model, adam=True).train(range(8))
+    trainer = make_trainer(size, 2, **arguments)
+    trainer.fit(module, ckpt_path=folder / f"{module.deferred}.ckpt")
+    dense.assert_equals(module.model)
+    return trainer
+
+
+def second(rank, size, folder):
+    early = [make_module(deferred, seed=1, adam=True) for deferred in (False, True, False)]
+    join(rank, size, folder)
+    for module in early[:2]:
+        resume(size, module, folder)
+    (result,) = make_trainer(size).validate(
+        early[2], ckpt_path=folder / "False.ckpt", verbose=False
+    )
+    with torch.no_grad():
+        assert result["loss"] == pytest.approx(early[2].model(*my_batch(0, 29)).item())
+    Dense(make_module(False).model, adam=True).train(range(4)).assert_equals(early[2].model)
+
+
+def test_it_trains_and_resumes_on_other_numbers_of_ranks(tmp_path):
+    run_ranks(first, 3, tmp_path)
+    run_ranks(second, 2, tmp_path)
+    resume(1, make_module(False, seed=1, adam=True), tmp_path, strategy="auto")
+
+
+def test_spawned_ranks_hand_back_the_whole_head(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    module = make_module(True)
+    dense = Dense(module.model).train(range(4))
+    make_trainer(2, start_method="spawn").fit(module)
+    dense.assert_equals(module.model)

@@ -1,0 +1,180 @@
+"""State dicts of shards: `torch.distributed.checkpoint`, `torch.save` and safetensors."""
+
+import copy
+import io
+import warnings
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from mpsoftmax.torch import AdaFace, keep_sharded
+from tests.torch.wrapped import Dense, Model, arrays_of, join_group, run_ranks, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+OPTIONS = {"margin": AdaFace(scale=8), "sub_centers": 2}
+WAYS = ["save", "copied", "async", "async-writer"]
+
+
+def wrapped(model):
+    if not dist.is_initialized():
+        return model
+    # So DDP keeps its buckets, and with them the order of its sums.
+    return DDP(keep_sharded(model), find_unused_parameters=True)
+
+
+def assert_same(model, other):
+    torch.testing.assert_close(arrays_of(model), arrays_of(other), rtol=0, atol=0)
+
+
+def reloaded(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def save_with_pytorchs_optimizer(folder):
+    model = Model(**OPTIONS)
+    ddp, optimizers = wrapped(model), model.make_optimizers(False, adam=True)
+    train(ddp, optimizers, range(2))
+    state = dict(zip(("model", "optimizer"), get_state_dict(ddp, optimizers)))
+    dcp.save(state, checkpoint_id=folder / "stored")
+
+
+def resume_with_pytorchs_optimizer(folder):
+    model = Model(seed=1, **OPTIONS)
+    ddp, optimizers = wrapped(model), model.make_optimizers(False, adam=True)
+    weights, states = get_state_dict(ddp, optimizers)
+    dcp.load({"model": weights, "optimizer": states}, checkpoint_id=folder / "stored")
+    set_state_dict(ddp, optimizers, model_state_dict=weights, optim_state_dict=states)
+    train(ddp, optimizers, range(2, 4))
+    Dense(Model(**OPTIONS), adam=True).train(range(4)).assert_equals(model)
+
+
+def save_in_every_way(folder):
+    model = Model(bias=True)
+    dcp.save({"model": model}, checkpoint_id=folder / "save")
+    copied = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
+    sent = ForkingPickler.loads(ForkingPickler.dumps(copy.deepcopy(copied)))
+    dcp.save({"model": sent}, checkpoint_id=folder / "copied")
+    dcp.async_save({"model": model}, checkpoint_id=folder / "async").result()
+    writer = dcp.FileSystemWriter(folder / "async-writer")
+    dcp.async_save({"model": model}, storage_writer=writer).result()
+
+
+def load_every_way(folder):
+    for way in WAYS:
+        model = Model(seed=1, bias=True)
+        dcp.load({"model": model}, checkpoint_id=folder / way)
+        assert_same(model, Model(bias=True))
+
+
+def sampling_goes_on(save, load):
+    models = [Model(200, seed, sample_rate=0.2) for seed in (0, 1)]
+    trainers = [(wrapped(m), [torch.optim.SGD(m.parameters(), 0.1)]) for m in models]
+    train(*trainers[0], range(2), 200)
+    save(models[0])
+    load(models[1])
+    for trainer in trainers:
+        train(*trainer, range(2, 4), 200)
+    assert_same(*models)
+
+
+def sampling_goes_on_in_both_formats(folder):
+    path, files = folder / "sampled", []
+    sampling_goes_on(
+        lambda model: dcp.save({"model": model}, checkpoint_id=path),
+        lambda model: dcp.load({"model": model}, checkpoint_id=path),
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        sampling_goes_on(
+            lambda model: files.append(reloaded(model.state_dict())),
+            lambda model: model.load_state_dict(files.pop()),
+        )
+
+
+def a_ranks_own_file_is_as_released_and_warns_once():
+    rank = dist.get_rank()
+    for save in (reloaded, safetensors.torch.save):
+        model = Model()
+        train(wrapped(model), optimizers := model.make_optimizers(False), range(1))
+        state, rows = model.head.state_dict(), (10, 10, 9)[rank]
+        assert list(state) == ["weight", "class_range"]
+        assert state["weight"].size() == state["weight"].shape == (rows, 8)
+        assert state["weight"].data_ptr() == model.head.weight.data_ptr()
+        assert state["class_range"].tolist() == [10 * rank, 10 * rank + rows]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            copy.deepcopy(state)
+            assert not caught
+            save(state)
+            files = [reloaded(state), reloaded(optimizers[0].state_dict())]
+        assert ["only part of the head" in str(w.message) for w in caught] == [True] * (rank == 0)
+    assert {type(value) for value in files[0].values()} == {torch.Tensor}
+    model.head.load_state_dict(files[0])
+    optimizers[0].load_state_dict(files[1])
+    model.head.load_state_dict(state, assign=True)
+    assert type(model.head.weight) is torch.nn.Parameter
+    assert type(model.head.class_range) is torch.Tensor
+
+
+def a_state_with_no_whole_is_refused(folder):
+    model = Model()
+    train(wrapped(model), [optimizer := torch.optim.Adafactor(model.parameters())], range(1))
+    with pytest.raises(dcp.CheckpointException, match="no meaning on other ranks"):
+        dcp.save({"optimizer": optimizer}, checkpoint_id=folder / "adafactor")
+
+
+def save(rank, size, folder):
+    join_group(rank, size, folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*only part")
+        save_with_pytorchs_optimizer(folder)
+        save_in_every_way(folder)
+    sampling_goes_on_in_both_formats(folder)
+    a_ranks_own_file_is_as_released_and_warns_once()
+    a_state_with_no_whole_is_refused(folder)
+
+
+def load(folder):
+    resume_with_pytorchs_optimizer(folder)
+    load_every_way(folder)
+    model = Model(seed=1, bias=True)
+    model.load_state_dict(torch.load(folder / "whole.pt", weights_only=True)["model"])
+    assert_same(model, Model(bias=True))
+
+
+def load_on_ranks(rank, size, folder):
+    join_group(rank, size, folder)
+    load(folder)
+    with torch.device("meta"):
+        model = Model(bias=True)
+    state = {"model": model.state_dict()}
+    dcp.load(state, checkpoint_id=folder / "one")
+    model.load_state_dict(state["model"], assign=True)
+    assert_same(model, Model(bias=True))
+
+
+def test_a_distributed_checkpoint_moves_between_rank_counts(tmp_path):
+    run_ranks(save, 3, tmp_path)
+    dcp_to_torch_save(tmp_path / "save", tmp_path / "whole.pt")
+    load(tmp_path)
+    dcp.save({"model": Model(bias=True)}, checkpoint_id=tmp_path / "one")
+    run_ranks(load_on_ranks, 2, tmp_path)
+
+
+def test_sampling_goes_on_in_one_process(tmp_path):
+    sampling_goes_on_in_both_formats(tmp_path)
+
+
+def test_a_distributed_checkpoint_of_the_first_release_loads(tmp_path):
+    given, model = Model(), Model(seed=1)
+    dcp.save({"model": reloaded(given.state_dict())}, checkpoint_id=tmp_path)
+    dcp.load({"model": model}, checkpoint_id=tmp_path)
+    assert_same(model, given)

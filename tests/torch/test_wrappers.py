@@ -1,0 +1,218 @@
+"""A head inside DDP and FSDP2, in real processes, against the dense float64 model."""
+
+import copy
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from mpsoftmax.torch import (
+    AdaFace,
+    ArcFace,
+    StepGuard,
+    clip_grad_norm_,
+    drift,
+    keep_sharded,
+    save_optimizer,
+)
+from tests.torch.wrapped import Dense, Model, arrays_of, join_group, my_batch, run_ranks, train
+
+OPTIONS = [{"bias": True}, {"margin": AdaFace(scale=8), "sub_centers": 2}]
+
+
+def ddp_leaves_kept_heads_alone():
+    for classes, options in zip((29, 30), OPTIONS):
+        for deferred in (False, True):
+            model = Model(classes, **options)
+            dense, ddp = Dense(model), DDP(keep_sharded(model), find_unused_parameters=deferred)
+            clip = partial(clip_grad_norm_, ddp, 0.2)
+            train(ddp, model.make_optimizers(deferred), range(3), classes, clip)
+            dense.train(range(3), max_norm=0.2).assert_equals(model)
+
+
+def a_compiled_model_and_a_copy_stay_kept():
+    model = keep_sharded(Model())
+    DDP(torch.compile(model, backend="eager"))
+    twin = copy.deepcopy(model)
+    train(DDP(twin), twin.make_optimizers(False), range(2))
+    Dense(model).train(range(2)).assert_equals(twin)
+
+
+def a_head_that_ddp_overwrites_raises():
+    message = r"the head 'head'.*keep_sharded\(model\)"
+    with pytest.raises(ValueError, match=message):
+        DDP(Model(29))
+    for options in ({}, {"broadcast_buffers": False}, {"init_sync": False}):
+        ddp = DDP(Model(30), **options)
+        with pytest.raises(ValueError, match=message):
+            ddp(*my_batch(0, 30))
+    with pytest.raises(ValueError, match="before DistributedDataParallel"):
+        keep_sharded(ddp)
+    model = Model(30)
+    dist.broadcast(model.head.class_range, 0)
+    model.head.class_range += 0
+    with pytest.raises(ValueError, match="keep_sharded"):
+        model(*my_batch(0, 30))
+
+
+def a_head_on_fewer_ranks_than_ddp_raises():
+    group, _ = dist.new_subgroups_by_enumeration([[0, 1], [2]])
+    if dist.get_rank() < 2:
+        with pytest.raises(ValueError, match="over 2 ranks, and DistributedDataParallel spans 3"):
+            DDP(keep_sharded(Model(process_group=group)))
+
+
+def zero_redundancy_over_a_shard_raises():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = Model(30)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    with pytest.raises(ValueError, match="an optimizer of its own"):
+        train(DDP(keep_sharded(model)), [optimizer], range(1), 30)
+
+
+def pytorchs_clipping_raises():
+    model = Model(margin=ArcFace(scale=8))
+    ddp = DDP(keep_sharded(model))
+    clip = lambda: torch.nn.utils.clip_grad_norm_(ddp.parameters(), 0.2)  # noqa: E731
+    # It starts late, when the first comparisons are over.
+    train(ddp, optimizers := model.make_optimizers(False, adam=True), range(51))
+    with pytest.raises(ValueError, match=r"drifted apart.*mpsoftmax.torch.clip_grad_norm_"):
+        train(ddp, optimizers, range(100), clip=clip)
+
+    model = Model()
+    ddp, optimizers = DDP(keep_sharded(model)), model.make_optimizers(True)
+    with pytest.raises(ValueError, match=r"mpsoftmax.torch.clip_grad_norm_"):
+        train(ddp, optimizers, range(1), clip=clip)
+    torch.nn.utils.clip_grad_norm_(model.trunk.parameters(), 0.2)
+    assert type(copy.deepcopy(model).head.weight) is torch.nn.Parameter
+
+
+def early_heads_are_sharded_by_keep_sharded(early):
+    for deferred in (False, True):
+        # Each rank has other weights, and an optimizer that has taken a step. Rank 0's count.
+        model, optimizers, dense = early.pop()
+        ddp = DDP(keep_sharded(model))
+        assert len(model.head.weight) == (10, 10, 9)[dist.get_rank()]
+        assert type(optimizers[-1]).__name__ == ("ShardSGD" if deferred else "SGD")
+        train(ddp, optimizers, range(1, 3))
+        dense.train(range(3)).assert_equals(model)
+
+
+def make_early(rank, deferred):
+    model = Model(**OPTIONS[deferred])
+    optimizers, dense = model.make_optimizers(deferred), Dense(model)
+    train(model, optimizers, range(1))
+    with torch.no_grad():
+        model.head.weight += rank
+    return model, optimizers, dense
+
+
+def whole_heads_are_right_or_refused(whole):
+    model = whole.pop()
+    dense = Dense(model)
+    train(DDP(model), model.make_optimizers(False), range(3))
+    dense.train(range(3)).assert_equals(model)
+
+    model = whole.pop()
+
+    def average_by_hand():
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
+
+    train(model, model.make_optimizers(False), range(3), clip=average_by_hand)
+    dense.assert_equals(model)
+
+    refusal = partial(pytest.raises, ValueError, match="before the process group.*keep_sharded")
+    for deferred in (False, True):
+        model = whole.pop()
+        before, model.trunk = model.head.get_weight(), DDP(model.trunk)
+        with refusal():
+            train(model, model.make_optimizers(deferred), range(1))
+        assert (model.head.get_weight() == before).all()
+    with torch.no_grad():
+        assert model(*my_batch(0, 29)).isfinite()
+
+    model = whole.pop()
+    model(*my_batch(0, 29)).backward()
+    model.head.weight.data -= model.head.weight.grad
+    with refusal():
+        model(*my_batch(1, 29))
+
+    drift.PATIENCE = timedelta(seconds=0.01)
+    if dist.get_rank() == 1:
+        model = whole.pop()
+        train(model, model.make_optimizers(False), range(3))
+
+
+def fsdp_works_beside_the_head(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    with pytest.raises(ValueError, match=r"ignored_params=set\(head.parameters\(\)\)"):
+        fully_shard(Model())
+    for deferred, options in enumerate(OPTIONS):
+        model = Model(**options)
+        dense = Dense(model)
+        fully_shard(model, ignored_params=set(model.head.parameters()))
+        optimizers = model.make_optimizers(deferred, joint=False)
+        guard = StepGuard(model, optimizers, clip=partial(clip_grad_norm_, model, 0.2))
+
+        def passes(step, spoil=False, model=model):
+            loss = model(*my_batch(step, 29))
+            loss.backward()
+            if spoil and dist.get_rank() == 1:
+                model.trunk[0].weight.grad.to_local().fill_(torch.inf)
+            return loss
+
+        for step in range(3):
+            guard.step(partial(passes, step))
+        dense.train(range(3), max_norm=0.2).assert_equals(model)
+        before = arrays_of(model)
+        guard.step(partial(passes, 3, spoil=True))
+        assert guard.skipped.endswith("Model.trunk.0.weight on rank 1")
+        torch.testing.assert_close(arrays_of(model), before, rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"torch\.distributed\.checkpoint"):
+        save_optimizer(model, optimizers[0], folder)
+
+
+def main(rank, size, folder):
+    early, whole = [make_early(rank, True), make_early(rank, False)], [Model() for _ in range(6)]
+    join_group(rank, size, folder)
+    ddp_leaves_kept_heads_alone()
+    a_compiled_model_and_a_copy_stay_kept()
+    a_head_that_ddp_overwrites_raises()
+    a_head_on_fewer_ranks_than_ddp_raises()
+    zero_redundancy_over_a_shard_raises()
+    pytorchs_clipping_raises()
+    early_heads_are_sharded_by_keep_sharded(early)
+    whole_heads_are_right_or_refused(whole)
+    fsdp_works_beside_the_head(folder)
+
+
+def test_three_ranks(tmp_path):
+    run_ranks(main, 3, tmp_path)
+
+
+def one_rank(rank, size, folder):
+    join_group(rank, size, folder)
+    ddp_leaves_kept_heads_alone()
+    model = Model()
+    with pytest.raises(ValueError, match=r"never store.*keep_sharded"):
+        train(DDP(model), model.make_optimizers(True), range(1))
+
+
+def test_a_group_of_one_rank(tmp_path):
+    run_ranks(one_rank, 1, tmp_path)
+
+
+def test_one_process_needs_no_group():
+    model = Model()
+    dense = Dense(model)
+    assert keep_sharded(model) is model
+    train(model, model.make_optimizers(True), range(2))
+    dense.train(range(2)).assert_equals(model)
+    with pytest.raises(TypeError, match="not a list"):
+        keep_sharded([model])
