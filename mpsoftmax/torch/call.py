@@ -16,6 +16,7 @@ from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.scores import scores_and_gradients
 from mpsoftmax.core.shard import Shard, in_turn
 from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
+from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, device_checks, replay
 from mpsoftmax.torch.collectives import OneRank, Ranks
 from mpsoftmax.torch.deferred import DeferredGradient, Validity, spot_check, version_of
@@ -79,13 +80,17 @@ class Call:
         """Whether to try CUDA graphs. They hold on to their workspace, against a memory budget."""
         options, weights = self.settings.options, self.shard.weight.numel()
         used = weights if self.settings.key is None else weights * options.sample_rate
-        small = used * sum(self.whole.sizes) <= replay.LAUNCH_BOUND
+        # Narrow heads count as wide ones, which bounds the exponentials that a graph holds.
+        small = used * sum(self.whole.sizes) * max(1, 512 / options.width) <= replay.LAUNCH_BOUND
         usable = device.type == "cuda" and not replay.capturing(device)
         return small and usable and options.memory_budget is None
 
     def _replayed(self, deferred: DeferredGradient, inputs: tuple[Any, ...]) -> Outcome:
         shard, settings = self.shard, self.settings._replace(key=None, margin_state=None)
-        arrays = replay.addresses(shard.weight, shard.bias, self.settings.margin_state)
+        operand = operand_copy_of(shard)
+        # Asking for the weight's address would count as writing to it.
+        weight = (version_of(shard.weight)[0], operand.check(shard.weight) and operand.place)
+        arrays = (weight, replay.addresses(shard.bias, self.settings.margin_state))
         signature = (shard, self.whole, settings, self.reduction, self.fixed, arrays)
         outcome = deferred.forward_replay(signature, self._compute, inputs)
         if outcome is not deferred.forward_replay.result:

@@ -27,6 +27,7 @@ from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.sharded_call import CallSettings
 from mpsoftmax.core.team import require_same, together
 from mpsoftmax.engines.choice import engine_name, make_shard
+from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, replay, state_dicts
 from mpsoftmax.torch.call import Call
 from mpsoftmax.torch.call_state import DeviceSamplingState, RecentCalls, recomputing
@@ -155,7 +156,6 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             warnings.warn(
                 "a CUDA graph keeps the head's old arguments: capture it again", stacklevel=4
             )
-            self._in_users_graph = False
         self._options = options
 
     @property
@@ -370,6 +370,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             raise TypeError(f"the head's weight must stay contiguous {dtype}, not {weight.dtype}")
         if self._shard is None or self._shard.weight.device != weight.device:
             self._shard = make_shard(self.engine, weight.device, self._classes, self._options)
+        if self._in_users_graph:
+            operand_copy_of(self._shard).allowed = False
         if deferred is not None:
             self._shard.budget.copies_to_come = deferred.state_copies
         return self._bind(self._shard)

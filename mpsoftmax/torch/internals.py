@@ -1,6 +1,6 @@
 """What the head needs of PyTorch that has no public or no local way. A test pins each of them.
 
-The Triton engine's copy of the weight has two more such calls, in `operand_copy.py`.
+The Triton engine's copy of the weight has two more such calls, in `engines/operand_copy.py`.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ from torch.autograd.graph import increment_version
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.queue import PassQueue
+from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.rounding import step_key
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
 from mpsoftmax.torch import device_checks, replay
@@ -144,17 +145,15 @@ class _ShardOptimizer(torch.optim.Optimizer):
             apply(deferred.queue(), *inputs)
             return
         # The forward graph's own pass is in the signature, and so lives as long as this graph.
+        forward, operand = deferred.forward_replay.result.forward, operand_copy_of(shard)
         arrays = (rule and (rule[0], replay.addresses(*rule[1])) for rule in rules)
         self._replay(
-            (
-                deferred.forward_replay.result.forward,
-                head._sampling.seed,
-                replay.addresses(*counts),
-                *arrays,
-            ),
+            (forward, operand.place, head._sampling.seed, replay.addresses(*counts), *arrays),
             lambda up, *rest: apply(PassQueue([BackwardPass(only.forward, up)]), *rest),
             [only.upstream, *inputs],
         )
+        if rules[0] is not None:
+            operand.mark(shard.weight)
 
     def _check_capture(self, lr: Any) -> None:
         if not (isinstance(lr, Tensor) and lr.is_cuda):

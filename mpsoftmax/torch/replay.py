@@ -1,4 +1,4 @@
-"""CUDA graphs for heads so small that launching their kernels takes longer than running them.
+"""CUDA graphs for heads whose kernels could take longer to launch than to run.
 
 Collectives stay outside: each one ends a graph, and another begins after it.
 """
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
-# Multiply-adds of one product, up to which a step is replayed: about 2 ms of an H100's time.
-LAUNCH_BOUND = 2**37
+# Multiply-adds of one product, up to which a step is replayed. An H100 then needs about 9 ms,
+# which is what a slow host needs to launch it.
+LAUNCH_BOUND = 2**39
 # Calls in a row with one signature before it is captured. Odd batches are not worth a graph.
 _REPEATS = 3
 
@@ -94,6 +95,8 @@ class Replay(Generic[T]):
         device = inputs[0].device
         self._signature, self._actions, self.result = None, [], None
         self._inputs = [_static(value, device) for value in inputs]
+        # A graph cannot use the memory that the eager steps have left in the cache.
+        torch.cuda.empty_cache()
         recording, collecting = _Recording(), gc.isenabled()
         # Freeing another graph in the middle would spoil the capture.
         gc.disable()

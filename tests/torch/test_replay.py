@@ -111,3 +111,25 @@ def test_a_capture_that_would_go_wrong_is_refused(fixed, message):
             torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream),
         ):
             step()
+
+
+def test_graphs_read_the_half_precision_copy_but_never_a_stale_one(monkeypatch):
+    from mpsoftmax.engines.triton import class_rows
+
+    problem, options = (
+        make_problem(13, 300, 16),
+        SETTINGS["arcface"] | {"compute_dtype": "bfloat16"},
+    )
+    head, copies = make_head(problem, **options), []
+    optimizer, x, y = ShardSGD(head, 0.1), on_device(problem.x), on_device(problem.y)
+    monkeypatch.setattr(class_rows.operand, "pre_run_hooks", [lambda *a, **k: copies.append(1)])
+    for step in range(12):
+        if step == 9:
+            assert len(copies) == 1
+            head.weight.data.mul_(-1)
+        loss = head(x, y)
+        if step >= 9:
+            fresh = make_head(problem._replace(weight=head.get_weight()), **options)
+            assert torch.equal(loss, fresh(x, y))
+        loss.backward()
+        optimizer.step()

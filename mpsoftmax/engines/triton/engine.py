@@ -17,11 +17,11 @@ from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.passes import BackwardPass, Batch, ForwardPass, Gradient, Sums
 from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
 from mpsoftmax.engines.blockwise import BlockwiseEngine
+from mpsoftmax.engines.operand_copy import OperandCopy
 from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.engines.triton import batch_rows, class_rows, exponentials, updates, whole_rows
 from mpsoftmax.engines.triton.class_rows import ClassRows, GradientTerms
 from mpsoftmax.engines.triton.fused_loss import fused_loss
-from mpsoftmax.engines.triton.operand_copy import OperandCopy
 
 # For a block's exponentials, operand rows and gradient rows, and some (B, D) arrays beside them.
 WORKSPACE_BYTES = 900 * 2**20
@@ -38,8 +38,7 @@ class TritonEngine(BlockwiseEngine):
     def __init__(self, ops: TensorOps, budget: MemoryBudget) -> None:
         super().__init__(ops, budget)
         self._device, self._card = ops.device, exponentials.Card.of(ops.device)
-        self._copy: OperandCopy | None = None
-        self._captured = False
+        self.copy = OperandCopy()
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton launches on the current device, wherever the tensors are."""
@@ -66,8 +65,7 @@ class TritonEngine(BlockwiseEngine):
         return max(wave, size // wave * wave)
 
     def batch(self, forward: ForwardPass, embeddings: Tensor, labels: Tensor) -> Batch:
-        if self._copy is not None and not self._copy.is_current(forward.weight):
-            self._copy = None
+        self.copy.check(forward.weight)
         options, empty, (count, width) = forward.options, self.ops.empty, embeddings.shape
         one_pass = options.sub_centers == 1 and not options.label_smoothing
         forward.raw_rows = _weight_is_operand(forward) and options.unit_weights and one_pass
@@ -93,7 +91,7 @@ class TritonEngine(BlockwiseEngine):
         options, (_, columns, dtype) = forward.options, _operand_layout(forward)
         if _weight_is_operand(forward) and not options.unit_weights:
             return forward.weight[as_slice(block)]
-        if (copy := self._usable_copy(forward)) is not None:
+        if self.copy.is_of(forward.weight) and (copy := self._fitting_copy(forward)):
             out = copy.array[as_slice(block)]
         else:
             out = (
@@ -190,36 +188,35 @@ class TritonEngine(BlockwiseEngine):
 
     def update(self, passes: Sequence[BackwardPass], weight: Any, bias: Any) -> bool:
         if bias is not None and passes[0].forward.sample is not None:
+            self.copy.lease = None
             return False
         terms, (kernel, step) = ExtraTerms(self.ops, passes), updates.kernel_for(weight)
         forward = _alike(terms)
-        rows, copy = _class_rows(forward), self._usable_copy(forward) or self._new_copy(forward)
+        rows, copy = _class_rows(forward), self._fitting_copy(forward) or self._new_copy(forward)
         dtype = self._update_dtype(forward.dtype) if len(passes) == 1 else "float32"
         for block, gradient, parts in self._with_terms(terms, self._products(terms, None, dtype)):
             operand = copy and (copy.array[as_slice(block)], copy.array.stride(0))
             self._launch(kernel, parts.product.shape, (rows, parts, operand), step, block.start)
             if bias is not None:
                 bias.apply(forward.bias, gradient.bias, as_slice(block))
-        self._copy = None if copy is None else OperandCopy(forward.weight, copy)
+        self.copy.lease = copy
+        self.copy.mark(forward.weight)
         return True
 
     def _may_copy(self, forward: ForwardPass) -> bool:
-        """A CUDA graph neither notices a stale copy nor leaves a trace of its own updates."""
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            self._captured = True
         needed = forward.options.unit_weights or not _weight_is_operand(forward)
-        return (
-            needed and forward.sample is None and forward.dtype != "float32" and not self._captured
-        )
+        narrow = forward.dtype != "float32"
+        return self.copy.allowed and needed and narrow and forward.sample is None
 
-    def _usable_copy(self, forward: ForwardPass) -> Lease | None:
-        if self._copy is None or not (self._may_copy(forward) and self._copy.is_of(forward.weight)):
-            return None
-        return self._copy.lease if self._copy.lease.layout == _operand_layout(forward) else None
+    def _fitting_copy(self, forward: ForwardPass) -> Lease | None:
+        lease = self.copy.lease
+        fits = lease is not None and lease.layout == _operand_layout(forward)
+        return lease if fits and self._may_copy(forward) else None
 
     def _new_copy(self, forward: ForwardPass) -> Lease | None:
         """Room for the next step's operand rows, if the budget has it after the exponentials."""
-        if not self._may_copy(forward) or len(forward.kept) < len(forward.blocks):
+        capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if capturing or not self._may_copy(forward) or len(forward.kept) < len(forward.blocks):
             return None
         return self.budget.lease(_operand_layout(forward), self._operand)
 
