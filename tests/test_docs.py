@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional
 
 import mpsoftmax
 import mpsoftmax.torch
 from mpsoftmax.gluon.compat import mx
 from tests.pages import DOCS, FENCED, python_blocks
+from tests.reference import assert_close, dense_logits
 
 ROOT = Path(__file__).parents[1]
 WITH_EXAMPLES = [
@@ -38,7 +40,15 @@ def anchors_of(path):
 
 
 @pytest.mark.parametrize(
-    "page", ["library.md", "checkpoints.md", "insightface.md", "optimizers.md", "wrappers.md"]
+    "page",
+    [
+        "architecture.md",
+        "library.md",
+        "checkpoints.md",
+        "insightface.md",
+        "optimizers.md",
+        "wrappers.md",
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -49,6 +59,30 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     mx.random.seed(0)
     torch.manual_seed(0)
     exec(compile(python_of(page), page, "exec"), {})
+
+
+def test_the_losses_page_computes_what_it_says():
+    blocks = [code for _, code in FENCED.findall((DOCS / "losses.md").read_text("utf-8"))]
+    names, losses = {}, []
+    for code in blocks:
+        torch.manual_seed(0)
+        exec(code, names)
+        losses.append(names.get("loss"))
+    *_, per_class, elastic, focal, z_loss, _ = losses
+    x, y = names["x"].detach().double(), names["labels"]
+    logits = dense_logits(x, y, names["head"].weight.double(), margin=mpsoftmax.ArcFace())[0]
+
+    def with_margins(margins):
+        angles = (logits / 64).acos() + margins[:, None] * functional.one_hot(y, 1000)
+        return functional.cross_entropy(64 * angles.cos(), y)
+
+    plain = functional.cross_entropy(logits, y, reduction="none")
+    torch.manual_seed(0)
+    assert_close(elastic, with_margins(0.5 + 0.05 * torch.randn(32)))
+    assert_close(per_class, with_margins(names["margins"][y]))
+    assert_close(focal, ((1 - (-plain).exp()) ** 2 * plain).mean())
+    assert_close(z_loss, (plain + 1e-4 * logits.logsumexp(1) ** 2).mean())
+    assert names["accuracy"] == (logits.argmax(1) == y).float().mean()
 
 
 def test_the_mpi_example_runs():
