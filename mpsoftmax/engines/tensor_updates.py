@@ -85,7 +85,7 @@ class TensorUpdate:
         parts = [array[rows].float() if array.ndim else array for array in arrays]
         self.rule.apply(parts[0], gradient, parts[1:], self.lr, self.enabled.float())
         if self.rounding_key is not None:
-            noises = self._noises(arrays[0], rows)
+            noises = _noises(arrays[0], rows, self.rounding_key)
             parts = [round_stochastically(p, noise) for p, noise in zip(parts, noises) if p.ndim]
         elif isinstance(rows, slice):
             return
@@ -93,12 +93,12 @@ class TensorUpdate:
             if array.ndim:
                 array[rows] = part
 
-    def _noises(self, w: Tensor, rows: slice | Tensor) -> Iterator[Tensor]:
-        """For the weight and for each array of its state."""
-        if isinstance(rows, slice):
-            rows = torch.arange(*rows.indices(len(w)), device=w.device)
-        columns = torch.arange(w.shape[1], device=w.device) + self.rounding_key
-        noise = mix(rows[:, None] * w.shape[1] + columns)
-        yield noise
-        yield noise >> 16
-        yield mix(noise)
+
+def _noises(w: Tensor, rows: slice | Tensor, key: Tensor) -> Iterator[Tensor]:
+    """For the weight and for each array of its state."""
+    if isinstance(rows, slice):
+        rows = torch.arange(*rows.indices(len(w)), device=w.device)
+    noise = mix(rows[:, None] * w.shape[1] + torch.arange(w.shape[1], device=w.device) + key)
+    yield noise
+    yield noise >> 16
+    yield mix(noise)

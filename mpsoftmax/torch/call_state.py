@@ -12,6 +12,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.team import Team
+from mpsoftmax.torch.replay import capturing
 
 # Odd, with well-mixed bits: the fraction of the golden ratio, as a signed integer.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
@@ -63,6 +64,8 @@ class RecentCalls:
     def add(
         self, x: Tensor, labels: Tensor, key: Tensor | int | None, state: Tensor | None
     ) -> None:
+        if capturing(x.device):
+            return
         columns, state = x.detach()[:, :2].clone(), None if state is None else state.clone()
         self._calls.append(PastCall(labels.detach(), columns, key, state))
 

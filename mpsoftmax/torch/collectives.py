@@ -48,7 +48,7 @@ class _Hosts:
         store, rank, self._size = group.get_group_store(), group.rank(), group.size()
         address = dist.PrefixStore("mpsoftmax", store)
         try:
-            self._gloo = dist.ProcessGroupGloo(
+            self._gloo: Any = dist.ProcessGroupGloo(
                 address, rank, self._size, internals.timeout_of(group)
             )
         except RuntimeError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 import torch
@@ -79,10 +79,13 @@ class LaterChecks:
 
     def raise_due(self) -> None:
         due, self._due = self._due, []
-        checks = [("the last step left the head unchanged", check) for check in due]
-        alarms = [("an earlier step went wrong", alarm) for alarm in self._alarms.values()]
-        for consequence, check in (*checks, *alarms):
-            try:
-                check.finish()
-            except ValueError as error:
-                raise ValueError(f"{consequence}: {error}") from None
+        _finish(due, "the last step left the head unchanged")
+        _finish(self._alarms.values(), "an earlier step went wrong")
+
+
+def _finish(checks: Iterable[DeviceCheck | _Alarm], consequence: str) -> None:
+    for check in checks:
+        try:
+            check.finish()
+        except ValueError as error:
+            raise ValueError(f"{consequence}: {error}") from None

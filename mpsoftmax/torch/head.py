@@ -6,6 +6,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,11 +88,26 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         super().__init__()
         self._ranks = ranks = ranks_of(process_group)
         self._follows_default_group = process_group is None
-        shape = (num_classes, in_features, margin, bool(bias), normalize_embeddings)
-        loss = (sample_rate, ignore_index, label_smoothing)
-        running = (engine, compute_dtype, memory_budget, seed)
-        logits = (sub_centers, interclass_threshold, softcap, weight_dtype)
-        self._options = options = together(ranks, lambda: Options(*shape, *loss, *running, *logits))
+        checked = partial(
+            Options,
+            num_classes=num_classes,
+            width=in_features,
+            margin=margin,
+            bias=bool(bias),
+            normalize_embeddings=normalize_embeddings,
+            sample_rate=sample_rate,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            sub_centers=sub_centers,
+            interclass_threshold=interclass_threshold,
+            softcap=softcap,
+            engine=engine,
+            compute_dtype=compute_dtype,
+            weight_dtype=weight_dtype,
+            memory_budget=memory_budget,
+            seed=seed,
+        )
+        self._options = options = together(ranks, checked)
         self.reduction, self._fixed_batch = reduction, bool(fixed_batch)
         require_same(ranks, self._shared_settings())
         checks.one_of("reduction", reduction, _REDUCTIONS)
@@ -227,31 +243,31 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
 
         dtype, state = batch.product_dtype(embeddings, options), self._margin_state()
         settings = CallSettings(
-            options,
-            dtype,
-            whole.wants_gradient,
-            learning,
-            margin_state=state,
-            for_scores=for_scores,
+            options, dtype, whole.wants_gradient, learning, None, state, for_scores=for_scores
         )
-        has_state = self.training and (options.sample_rate < 1 or state is not None)
-        if repeated := self.training and recomputing():
-            past = self._recent_calls.find(x, labels, self._ranks) if has_state else None
-            settings = settings._replace(
-                key=past and past.key, margin_state=past and past.margin_state
-            )
-        elif self.training:
-            settings = settings._replace(key=self._next_key(), tracking=not for_scores)
-        deferred, fixed = (
-            self._deferring() if learning else None,
-            self._fixed_batch and self.training,
-        )
+        if self.training:
+            settings = self._for_training(settings, x, labels)
+        deferred = self._deferring() if learning else None
         shard, later = self._bound_shard(), self._later_checks
+        fixed = self._fixed_batch and self.training
         call = Call(shard, self._ranks, whole, settings, reduction, deferred, later, fixed)
         result = call.apply(x, labels, weight, self.bias)
-        if has_state and not (repeated or replay.capturing(x.device)):
+        if self.training and self._changes_with_calls and not recomputing():
             self._recent_calls.add(x, labels, settings.key, state)
         return result
+
+    @property
+    def _changes_with_calls(self) -> bool:
+        return self._options.sample_rate < 1 or self._options.margin_state is not None
+
+    def _for_training(self, settings: CallSettings, x: Tensor, labels: Tensor) -> CallSettings:
+        """With a new sample, or with what the call had that activation checkpointing repeats."""
+        if not recomputing():
+            return settings._replace(key=self._next_key(), tracking=not settings.for_scores)
+        if not self._changes_with_calls:
+            return settings
+        past = self._recent_calls.find(x, labels, self._ranks)
+        return settings._replace(key=past.key, margin_state=past.margin_state)
 
     def _raise_for_earlier_calls(self, learning: bool) -> None:
         if replay.capturing(self.weight.device):

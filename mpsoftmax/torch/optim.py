@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch.autograd.graph import increment_version
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.queue import PassQueue
+from mpsoftmax.core.shard import Shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.rounding import step_key
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
@@ -20,7 +23,14 @@ from mpsoftmax.torch import device_checks, replay
 from mpsoftmax.torch.deferred import spot_check, version_of
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 
-Rule = tuple[SGD | AdamW, list[Tensor]]
+
+class _Rule(NamedTuple):
+    """How one parameter steps."""
+
+    rule: SGD | AdamW
+    state: list[Tensor]
+    # The number of steps so far, if AdamW's corrections or stochastic rounding need it.
+    steps: Tensor | None
 
 
 def _require_same_weights(same: np.ndarray | bool) -> None:
@@ -112,48 +122,53 @@ class _ShardOptimizer(torch.optim.Optimizer):
 
     def _apply_passes(self) -> None:
         deferred, head, shard = self._deferred, self._head, self._head._bound_shard()
-        device, lr = shard.weight.device, self.param_groups[0]["lr"]
-        if replay.capturing(device):
+        lr = self.param_groups[0]["lr"]
+        if replay.capturing(shard.weight.device):
             self._check_capture(lr)
-        parameters = head._own_parameters()
-        rules = [self._rule(p) if p.requires_grad else None for p in parameters]
-        # AdamW's corrections and stochastic rounding depend on the step's number.
-        counted = [isinstance(self, ShardAdamW) or p.dtype != torch.float32 for p in parameters]
-        counts = [
-            self._steps(p) if c and p.requires_grad else None for p, c in zip(parameters, counted)
-        ]
-
-        def apply(queue: PassQueue, factor: Tensor, lr: Any, *scaler: Tensor | None) -> None:
-            (loss_scale, overflow), same = scaler, self._weights_are_the_passes(shard.weight)
-            flags = [same, deferred.labels_good, None if overflow is None else overflow.sum() == 0]
-            enabled = torch.stack([flag for flag in flags if flag is not None]).all()
-            scale = factor if loss_scale is None else factor / loss_scale.reshape(())
-            lr = lr.to(device, torch.float32) if isinstance(lr, Tensor) else shard.ops.full((), lr)
-            for count in counts:
-                if count is not None:
-                    count.add_(enabled)
-            updates = [rule and TensorUpdate(*rule, lr, scale, enabled) for rule in rules]
-            if updates[0] and shard.weight.dtype != torch.float32:
-                first = shard.classes.start * shard.weight[0].numel()
-                updates[0].rounding_key = step_key(head._sampling.seed, counts[0], first)
-            with torch.autocast(device.type, enabled=False):
-                queue.step(shard, updates[0], updates[1] if len(updates) > 1 else None)
-
+        rules = [self._rule(p) if p.requires_grad else None for p in head._own_parameters()]
         scaler = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
-        inputs = [deferred.factor, lr if isinstance(lr, Tensor) else float(lr), *scaler]
+        inputs: list[Any] = [deferred.factor, lr if isinstance(lr, Tensor) else float(lr), *scaler]
+        apply = partial(self._apply, shard, rules)
         if (only := deferred.replayed_alone()) is None:
             apply(deferred.queue(), *inputs)
             return
         # The forward graph's own pass is in the signature, and so lives as long as this graph.
         forward, operand = deferred.forward_replay.result.forward, operand_copy_of(shard)
-        arrays = (rule and (rule[0], replay.addresses(*rule[1])) for rule in rules)
+        arrays = [r and (r.rule, replay.addresses(*r.state, r.steps)) for r in rules]
         self._replay(
-            (forward, operand.place, head._sampling.seed, replay.addresses(*counts), *arrays),
+            (forward, operand.place, head._sampling.seed, *arrays),
             lambda up, *rest: apply(PassQueue([BackwardPass(only.forward, up)]), *rest),
             [only.upstream, *inputs],
         )
         if rules[0] is not None:
             operand.mark(shard.weight)
+
+    def _apply(
+        self, shard: Shard, rules: list[_Rule | None], queue: PassQueue, *scalars: Any
+    ) -> None:
+        """The step's work on the device, which decides by itself whether the step happens."""
+        factor, lr, loss_scale, overflow = scalars
+        flags = [self._weights_are_the_passes(shard.weight), self._deferred.labels_good]
+        if overflow is not None:
+            flags.append(overflow.sum() == 0)
+        enabled = torch.stack([flag for flag in flags if flag is not None]).all()
+        scale = factor if loss_scale is None else factor / loss_scale.reshape(())
+        lr = lr.to(scale) if isinstance(lr, Tensor) else shard.ops.full((), lr)
+
+        def update(array: Tensor, rule: _Rule) -> TensorUpdate:
+            steps, key = rule.steps, None
+            if steps is not None:
+                steps.add_(enabled)
+                if array.dtype != torch.float32:
+                    first = shard.classes.start * array[0].numel()
+                    key = step_key(self._head._sampling.seed, steps, first)
+            return TensorUpdate(rule.rule, rule.state, lr, scale, enabled, key)
+
+        weight, bias = (
+            r and update(a, r) for a, r in zip_longest((shard.weight, shard.bias), rules)
+        )
+        with torch.autocast(scale.device.type, enabled=False):
+            queue.step(shard, weight, bias)
 
     def _check_capture(self, lr: Any) -> None:
         if not (isinstance(lr, Tensor) and lr.is_cuda):
@@ -176,8 +191,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
         state["step"] = steps.to(parameter.device)
         return state["step"]
 
-    def _rule(self, parameter: Tensor) -> Rule:
-        """The rule for this step, and the parameter's state."""
+    def _rule(self, parameter: Tensor) -> _Rule:
         raise NotImplementedError
 
 
@@ -202,10 +216,11 @@ class ShardSGD(_ShardOptimizer):
         }
         super().__init__(head, defaults, states=int(momentum > 0))
 
-    def _rule(self, parameter: Tensor) -> Rule:
+    def _rule(self, parameter: Tensor) -> _Rule:
         group = self.param_groups[0]
         state = [self._state(parameter, "momentum_buffer")] if group["momentum"] else []
-        return SGD(group["momentum"], group["weight_decay"], group["nesterov"]), state
+        steps = None if parameter.dtype == torch.float32 else self._steps(parameter)
+        return _Rule(SGD(group["momentum"], group["weight_decay"], group["nesterov"]), state, steps)
 
 
 class ShardAdamW(_ShardOptimizer):
@@ -228,9 +243,10 @@ class ShardAdamW(_ShardOptimizer):
         defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         super().__init__(head, defaults, states=2)
 
-    def _rule(self, parameter: Tensor) -> Rule:
+    def _rule(self, parameter: Tensor) -> _Rule:
         group = self.param_groups[0]
         moments = [self._state(parameter, name) for name in ("exp_avg", "exp_avg_sq")]
         beta1, beta2 = group["betas"]
         rule = AdamW(beta1, beta2, group["eps"], group["weight_decay"])
-        return rule, [*moments, self._steps(parameter)]
+        steps = self._steps(parameter)
+        return _Rule(rule, [*moments, steps], steps)

@@ -76,8 +76,10 @@ class Replay(Generic[T]):
 
     def __call__(self, signature: Hashable, function: Callable[..., T], inputs: Sequence[Any]) -> T:
         """The first input is a tensor. In a graph, the function gets the numbers as tensors too."""
-        kinds = [(a.shape, a.dtype) if isinstance(a, Tensor) else type(a) for a in inputs]
-        signature = (signature, *kinds)
+        kinds: list[Any] = [
+            (a.shape, a.dtype) if isinstance(a, Tensor) else type(a) for a in inputs
+        ]
+        signature = (signature, tuple(kinds))
         self._seen = (signature, self._seen[1] + 1 if signature == self._seen[0] else 1)
         if signature != self._signature:
             if self._seen[1] < _REPEATS:
