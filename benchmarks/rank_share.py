@@ -110,7 +110,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     parser.add_argument("--output", type=Path, help="JSON file for the figures")
+    parser.add_argument("--one-thread", action="store_true", help="backward on the calling thread")
     args = parser.parse_args()
+    torch.autograd.set_multithreading_enabled(not args.one_thread)
     warnings.simplefilter("ignore", FutureWarning)
     join_one_rank_group()
 

@@ -48,7 +48,7 @@ class _Hosts:
         store, rank, self._size = group.get_group_store(), group.rank(), group.size()
         address = dist.PrefixStore("mpsoftmax", store)
         try:
-            self._gloo: Any = dist.ProcessGroupGloo(
+            gloo: Any = dist.ProcessGroupGloo(
                 address, rank, self._size, internals.timeout_of(group)
             )
         except RuntimeError as error:
@@ -57,6 +57,7 @@ class _Hosts:
                 "must make the head. If this machine's name resolves to a loopback address, set "
                 "GLOO_SOCKET_IFNAME to a network interface that the other machines can reach"
             ) from error
+        self._gloo = gloo
         # A restarted job may find its old failures in the store, so they go under a new name.
         name = torch.tensor([secrets.randbits(62)], device="cpu")
         self._gloo.broadcast(name, 0).wait()
