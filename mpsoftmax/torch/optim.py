@@ -19,7 +19,7 @@ from mpsoftmax.core.shard import Shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.rounding import step_key
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
-from mpsoftmax.torch import device_checks, replay
+from mpsoftmax.torch import device_checks, replay, state_dicts
 from mpsoftmax.torch.deferred import spot_check, version_of
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 
@@ -57,6 +57,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
         real_number("weight_decay", defaults["weight_decay"], 0)
         self._take_charge(head, states)
         super().__init__([*head.parameters(), self._deferred.proxy], defaults)
+        state_dicts.watch(self)
 
     def _take_charge(self, head: ShardedSoftmaxHead, states: int) -> None:
         self._head, self._deferred = head, head._defer_gradient()
@@ -73,6 +74,17 @@ class _ShardOptimizer(torch.optim.Optimizer):
         if "trains" in state:
             self._take_charge(*state["trains"])
             self.param_groups[0]["params"][-1] = self._deferred.proxy
+
+    def state_dict(self) -> dict[str, Any]:
+        """Before a first step it has zeros, since a distributed load fills only what is there."""
+        state_dicts.refuse_get_state_dict(self)
+        new = [p for p in self._head._own_parameters() if p.requires_grad and not self.state.get(p)]
+        for parameter in new:
+            self._rule(parameter)
+        state = super().state_dict()
+        for parameter in new:
+            self.state.pop(parameter, None)
+        return state
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -95,6 +107,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
             deferred.bypassed_by = None
             deferred.check_in_charge()
             if any(p.grad is not None for p in head._own_parameters()):
+                state_dicts.refuse_get_state_dict(self)
                 raise ValueError(
                     f"the head's parameters have a stored gradient, which {type(self).__name__} "
                     "would drop. If they have hooks, or are used outside the head or through "

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from mpsoftmax.torch import AdaFace, keep_sharded
+from tests.reference import assert_close
 from tests.torch.wrapped import Dense, Model, arrays_of, join_group, run_ranks, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -54,6 +55,37 @@ def resume_with_pytorchs_optimizer(folder):
     set_state_dict(ddp, optimizers, model_state_dict=weights, optim_state_dict=states)
     train(ddp, optimizers, range(2, 4))
     Dense(Model(**OPTIONS), adam=True).train(range(4)).assert_equals(model)
+
+
+def resumable(seed, weight_dtype):
+    model = Model(seed=seed, weight_dtype=weight_dtype, **OPTIONS)
+    # A trunk without optimizer state, and with the same gradient at any number of ranks.
+    model.trunk.requires_grad_(False)
+    optimizer = model.make_optimizers(True, adam=weight_dtype == "float32")[1]
+    return {"model": model, "optimizer": optimizer}
+
+
+def save_with_a_shard_optimizer(folder):
+    for dtype in ("float32", "bfloat16"):
+        model, optimizer = (state := resumable(0, dtype)).values()
+        with pytest.raises(ValueError, match="get_state_dict cannot take a Shard"):
+            get_state_dict(*resumable(0, dtype).values())
+        train(model, [optimizer], range(2))
+        with pytest.raises(ValueError, match="get_state_dict cannot take a Shard"):
+            get_state_dict(model, optimizer)
+        dcp.save(state, checkpoint_id=folder / dtype)
+
+
+def resume_with_a_shard_optimizer(folder):
+    for dtype, tolerance in (("float32", 1e-5), ("bfloat16", 1e-2)):
+        straight, resumed = resumable(0, dtype), resumable(1, dtype)
+        dcp.load(resumed, checkpoint_id=folder / dtype)
+        train(straight["model"], [straight["optimizer"]], range(2))
+        (expected,), (found,) = (s["optimizer"].state.values() for s in (straight, resumed))
+        assert found.keys() == expected.keys() and found["step"] == 2
+        for key in expected:
+            assert_close(found[key], expected[key], tolerance)
+        train(resumed["model"], [resumed["optimizer"]], range(2, 3))
 
 
 def save_in_every_way(folder):
@@ -136,6 +168,7 @@ def save(rank, size, folder):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*only part")
         save_with_pytorchs_optimizer(folder)
+        save_with_a_shard_optimizer(folder)
         save_in_every_way(folder)
     sampling_goes_on_in_both_formats(folder)
     a_ranks_own_file_is_as_released_and_warns_once()
@@ -144,6 +177,7 @@ def save(rank, size, folder):
 
 def load(folder):
     resume_with_pytorchs_optimizer(folder)
+    resume_with_a_shard_optimizer(folder)
     load_every_way(folder)
     model = Model(seed=1, bias=True)
     model.load_state_dict(torch.load(folder / "whole.pt", weights_only=True)["model"])
