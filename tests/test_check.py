@@ -17,7 +17,7 @@ def test_its_dense_model_is_the_tests_own(margin):
 
 @pytest.mark.parametrize(
     ("framework", "gpus", "lines"),
-    [("gluon", "8", 7), ("torch", "1", 4), pytest.param("torch", "3", 4, marks=pytest.mark.slow)],
+    [("gluon", "8", 7), ("torch", "1", 10), pytest.param("torch", "3", 10, marks=pytest.mark.slow)],
 )
 def test_passes_and_prints_versions(framework, gpus, lines, capsys):
     assert cli.main(["check", "--gpus", gpus, "--framework", framework]) == 0
@@ -36,3 +36,18 @@ def test_fails_on_a_wrong_gradient(monkeypatch, capsys):
     monkeypatch.setattr(ArcFace, "_target", steeper)
     assert cli.main(["check", "--cpu", "--gpus", "2", "--framework", "gluon"]) == 1
     assert capsys.readouterr().out.count("FAILED") == 5
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "failed"),
+    [
+        ("check.torch_training.load_optimizer", lambda *_: None, "Sampling, save and load"),
+        ("torch.call_state.DeviceSamplingState.next_key_on", lambda *_: 7, "Sampling, fixed_batch"),
+    ],
+    ids=["lost momentum", "the same sample again"],
+)
+def test_fails_on_a_fault_that_only_later_steps_show(target, fault, failed, monkeypatch, capsys):
+    monkeypatch.setattr(f"mpsoftmax.{target}", fault)
+    assert cli.main(["check", "--cpu", "--gpus", "1", "--framework", "torch"]) == 1
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "FAILED" in line)
+    assert line.startswith(failed)

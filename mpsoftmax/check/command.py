@@ -16,6 +16,8 @@ from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import choose_devices
 
 TOLERANCE = 1e-4
+# Float16 rounds a logit of 40 by up to 0.016, which is the relative error of its probability.
+FLOAT16_TOLERANCE = 2e-2
 _REPORTED = re.compile(r"numpy|torch|triton|mxnet.*|nvidia-(cuda-runtime|cublas|cudnn|nccl).*")
 
 
@@ -43,9 +45,12 @@ def run(args: argparse.Namespace) -> int:
 
     job = partial(import_module(f"mpsoftmax.check.{devices.framework}").check, args.engine)
     report = run_on(devices, job)
-    print(f"{'Relative error against float64':36}{'loss':>9}{'x grad':>9}{'w grad':>9}")
-    passed = {name: all(error < TOLERANCE for error in errors) for name, errors in report.items()}
+    print(f"{'Relative error against float64':42}{'loss':>9}{'x grad':>9}{'w grad':>9}")
+    passed = {
+        name: all(e < (FLOAT16_TOLERANCE if "float16" in name else TOLERANCE) for e in errors)
+        for name, errors in report.items()
+    }
     for name, errors in report.items():
         figures = "".join(f"{error:9.1e}" for error in errors)
-        print(f"{name:36}{figures}  {'ok' if passed[name] else 'FAILED'}")
+        print(f"{name:42}{figures}  {'ok' if passed[name] else 'FAILED'}")
     return 0 if all(passed.values()) else 1

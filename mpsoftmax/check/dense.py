@@ -73,4 +73,8 @@ def dense_step(
 
 def errors(found: Step, problem: Problem, options: dict[str, Any]) -> list[float]:
     expected = dense_step(*problem, options.get("margin"))
-    return [float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(found, expected)]
+    return [relative_error(a, b) for a, b in zip(found, expected)]
+
+
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))

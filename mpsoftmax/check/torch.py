@@ -7,30 +7,34 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpsoftmax.check.dense import CASES, Step, errors, make_problem
+from mpsoftmax.check import torch_training
+from mpsoftmax.check.dense import CASES, Problem, Step, errors, make_problem
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.torch import ShardedSoftmaxHead, ShardSGD
 
 
 def check(engine: str, devices: Devices) -> dict[str, list[float]]:
-    device, size = "cuda" if devices.on_gpu else "cpu", devices.world_size
-    problem, report = make_problem(size), {}
+    device, report = "cuda" if devices.on_gpu else "cpu", {}
+    problem = make_problem(devices.world_size)
     for name, options in CASES.items():
-        head = ShardedSoftmaxHead(
-            len(problem.weight), problem.x.shape[1], engine=engine, **options
-        ).to(device)
-        head.set_weight(problem.weight)
-        optimizer = ShardSGD(head, lr=1.0, momentum=0.9)
-        x, labels = (
-            torch.tensor(np.array_split(a, size)[devices.rank], device=device) for a in problem[:2]
-        )
-        losses = head(x.requires_grad_(), labels, reduction="none")
-        losses.sum().backward()
-        gradient: Any = x.grad
-        optimizer.step()
-        everyone = head._ranks.allgather((losses.tolist(), gradient.tolist()))
-        all_losses, x_gradient = (np.concatenate(parts) for parts in zip(*everyone))
-        # The head's objective is the mean over ranks.
-        step = Step(all_losses, x_gradient, (problem.weight - head.get_weight()) * size)
-        report[f"{name} ({head.engine})"] = errors(step, problem, options)
-    return report
+        head = ShardedSoftmaxHead(*problem.weight.shape, engine=engine, device=device, **options)
+        report[f"{name} ({head.engine})"] = errors(_step(head, problem), problem, options)
+    return report | torch_training.check(problem, engine, device)
+
+
+def _step(head: ShardedSoftmaxHead, problem: Problem) -> Step:
+    ranks = head._ranks
+    head.set_weight(problem.weight)
+    optimizer = ShardSGD(head, lr=1.0, momentum=0.9)
+    x, labels = (
+        torch.tensor(np.array_split(array, ranks.size)[ranks.rank], device=head.device)
+        for array in problem[:2]
+    )
+    losses = head(x.requires_grad_(), labels, reduction="none")
+    losses.sum().backward()
+    gradient: Any = x.grad
+    optimizer.step()
+    everyone = ranks.allgather((losses.tolist(), gradient.tolist()))
+    all_losses, x_gradient = (np.concatenate(parts) for parts in zip(*everyone))
+    # The head's objective is the mean over ranks.
+    return Step(all_losses, x_gradient, (problem.weight - head.get_weight()) * ranks.size)
