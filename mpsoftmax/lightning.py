@@ -111,10 +111,10 @@ class ShardedHeadStrategy(DDPStrategy):
         if type(value) is list:
             return [self._with_whole_heads(item) for item in value]
         if isinstance(value, dict):
-            changed = {key: self._with_whole_heads(item) for key, item in value.items()}
             # A copy keeps the dict's class, and a state dict's metadata.
             value = copy.copy(value)
-            value.update(changed)
+            for key in list(value):
+                value[key] = self._with_whole_heads(value[key])
         return value
 
     def teardown(self) -> None:

@@ -153,7 +153,7 @@ def _left_whole() -> str:
 
 
 def refuse_dtensor(value: Any) -> None:
-    """FSDP2 and tensor parallelism replace a module's parameters with these."""
+    """FSDP2 replaces a module's parameters with these."""
     if isinstance(value, Tensor) and internals.is_dtensor(value):
         raise ValueError(
             "the head shards itself, and FSDP would mix up its shards: pass "

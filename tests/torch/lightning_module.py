@@ -41,4 +41,4 @@ class Classifier(LightningModule):
     def configure_optimizers(self):
         optimizers = self.model.make_optimizers(self.deferred, self.adam)
         # These change nothing, but Lightning must accept, step and store them.
-        return optimizers, [torch.optim.lr_scheduler.StepLR(o, 100) for o in optimizers]
+        return optimizers, [torch.optim.lr_scheduler.MultiStepLR(o, [9]) for o in optimizers]

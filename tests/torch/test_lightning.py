@@ -119,7 +119,7 @@ def resume(size, module, folder, **arguments):
     trainer = make_trainer(size, 2, **arguments)
     trainer.fit(module, ckpt_path=folder / f"{module.deferred}.ckpt")
     dense.assert_equals(module.model)
-    return trainer
+    assert trainer.lr_scheduler_configs[0].scheduler.milestones == {9: 1}
 
 
 def second(rank, size, folder):
