@@ -88,7 +88,7 @@ class Classes(NamedTuple):
         return bad if self.ignore_index is None else bad & (values != self.ignore_index)
 
     def check(self, values: np.ndarray) -> None:
-        if values.dtype.kind == "i" and (values.astype(np.uint64) < self.number).all():
+        if values.dtype == np.int64 and values.view(np.uint64).max(initial=0) < self.number:
             return
         with np.errstate(invalid="ignore"):
             rows = np.flatnonzero(self.bad(values))

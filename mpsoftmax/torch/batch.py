@@ -43,6 +43,9 @@ def agree(
     ranks: Ranks | OneRank, options: Options, describe: Callable[[], LocalBatch]
 ) -> GlobalBatch:
     """One small exchange between the hosts. If `describe` raises on any rank, every rank raises."""
+    if isinstance(ranks, OneRank):
+        mine = describe()
+        return GlobalBatch((mine.rows,), mine.wants_gradient, mine.float_labels)
     try:
         mine = describe()
     except (ValueError, TypeError):

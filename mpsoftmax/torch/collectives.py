@@ -31,9 +31,6 @@ _WAIT_SLICE = timedelta(seconds=1)
 class OneRank(Alone):
     failures: AbstractContextManager[None] = nullcontext()
 
-    def allgather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        return [list(numbers)]
-
     def exchange(self, ops: Ops, sizes: Sequence[int]) -> Exchange:
         return LocalExchange([ops])
 

@@ -274,7 +274,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             return
         with self._ranks.failures:
             self._later_checks.raise_due()
-            if learning and not recomputing() and (deferred := self._deferred_gradient()):
+            if learning and (deferred := self._deferred_gradient()) and not recomputing():
                 deferred.check_in_charge()
 
     def _agree(
@@ -298,8 +298,10 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         sampling, sampled = self._sampling, self._options.sample_rate < 1
         if isinstance(sampling, DeviceSamplingState):
             return sampling.next_key_on(self.weight.device) if sampled else None
-        key = sampling.next_key()
-        return key if sampled else None
+        if sampled:
+            return sampling.next_key()
+        sampling.calls += 1
+        return None
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -352,7 +354,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         return f"{self.num_classes}, {self.in_features}, margin={self._options.margin}"
 
     def _own_parameters(self) -> list[Tensor]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
+        weight, bias = self.weight, self.bias
+        return [weight] if bias is None else [weight, bias]
 
     def _defer_gradient(self) -> DeferredGradient:
         """For as long as the result lives, backward passes go to it and no gradient is stored."""
@@ -393,8 +396,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         return self._bind(self._shard)
 
     def _bind(self, shard: Shard) -> Shard:
-        shard.weight = self.weight.detach()
-        shard.bias = None if self.bias is None else self.bias.detach()
+        bias = self.bias
+        shard.weight, shard.bias = self.weight.detach(), None if bias is None else bias.detach()
         return shard
 
     def _matrix(self) -> ClassMatrix:

@@ -78,6 +78,8 @@ class Placement:
             return
         self._calls += 1
         due = self._calls == 2 or self._calls % COMPARE_EVERY == 0
+        if self.model() is None and _world_size() == 1 and self._replicator() is None:
+            return
         deferring = head._deferring() is not None
         if (model := self.model()) is not None:
             _refuse_torch_clipping(head.weight, deferring)

@@ -16,7 +16,7 @@ from mpsoftmax.torch import ShardedSoftmaxHead
         (1, "gloo", "native"),
         (2, "gloo", "triton"),
         (3, "gloo", "native"),
-        (8, "gloo", "native"),
+        pytest.param(8, "gloo", "native", marks=pytest.mark.slow),
         pytest.param(1, "nccl", "triton", marks=pytest.mark.gpu),
     ],
 )
