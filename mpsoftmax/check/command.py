@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpus", type=int, help="devices to use (default: all)")
     parser.add_argument("--cpu", action="store_true", help="use that many CPU contexts or ranks")
     parser.add_argument("--framework", choices=["auto", "gluon", "torch"], default="auto")
-    parser.add_argument("--engine", choices=["auto", "native", "triton"], default="auto")
+    parser.add_argument("--engine", choices=["auto", "native", "cuda", "triton"], default="auto")
 
 
 def run(args: argparse.Namespace) -> int:

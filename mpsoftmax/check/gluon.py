@@ -15,18 +15,29 @@ from mpsoftmax.run.devices import Devices
 def check(engine: str, devices: Devices) -> dict[str, list[float]]:
     ctx = [(mx.gpu if devices.on_gpu else mx.cpu)(number) for number in range(devices.count)]
     problem, report = make_problem(len(ctx)), {}
-    for name, options in CASES.items():
-        head = ShardedSoftmaxHead(
-            len(problem.weight), problem.x.shape[1], ctx, engine=engine, **options
-        )
-        head.initialize()
-        head.set_weight(problem.weight)
-        if head.engine == "native" and "memory_budget" not in options:
-            report[f"{name} (Symbol)"] = errors(_symbol_step(head, problem, ctx), problem, options)
-        report[f"{name} ({head.engine})"] = errors(
-            _block_step(head, problem, ctx), problem, options
-        )
+    for label, engine_options in _engines(engine, problem, ctx).items():
+        for name, options in CASES.items():
+            head = _head(problem, ctx, **engine_options, **options)
+            head.initialize()
+            head.set_weight(problem.weight)
+            if label == "native" and "memory_budget" not in options:
+                found = _symbol_step(head, problem, ctx)
+                report[f"{name} (Symbol)"] = errors(found, problem, options)
+            report[f"{name} ({label})"] = errors(_block_step(head, problem, ctx), problem, options)
     return report
+
+
+def _head(problem: Problem, ctx: list[Any], **options: Any) -> ShardedSoftmaxHead:
+    return ShardedSoftmaxHead(len(problem.weight), problem.x.shape[1], ctx, **options)
+
+
+def _engines(asked: str, problem: Problem, ctx: list[Any]) -> dict[str, dict[str, str]]:
+    """Head options, by their label in the report. "auto" tries each engine that it could choose."""
+    chosen = _head(problem, ctx, engine=asked).engine
+    engines = {name: {"engine": name} for name in ("native" if asked == "auto" else asked, chosen)}
+    if chosen == "cuda":
+        engines["cuda, float16"] = {"engine": "cuda", "compute_dtype": "float16"}
+    return engines
 
 
 def _joined(parts: Any) -> np.ndarray:

@@ -62,7 +62,7 @@ class Margin(ABC):
         """Move the running values a hundredth of the way to this batch's."""
         moved = inputs.state + (self._batch_state(ops, inputs, counted) - inputs.state) * 0.01
         # Too few rows, or a batch that overflowed, give NaN and must leave no trace.
-        ops.copy(ops.where(moved < math.inf, moved, inputs.state), inputs.state)
+        ops.copy(ops.where(moved < 1e38, moved, inputs.state), inputs.state)
 
 
 def _root(f: Elementwise, a: Array) -> Array:

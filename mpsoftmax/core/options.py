@@ -42,7 +42,7 @@ class Options:
         self.width = whole_number("the embedding width", self.width, 1)
         self.sample_rate = real_number("sample_rate", self.sample_rate, 0, 1, above=True)
         self.label_smoothing = real_number("label_smoothing", self.label_smoothing, 0, 1)
-        one_of("engine", self.engine, ("auto", "native", "triton"))
+        one_of("engine", self.engine, ("auto", "native", "cuda", "triton"))
         if self.ignore_index is not None:
             self.ignore_index = whole_number("ignore_index", self.ignore_index)
         if self.compute_dtype is not None:

@@ -53,6 +53,8 @@ def _say_once(message: str) -> None:
 
 
 def engine_name(requested: str, device: torch.device) -> str:
+    if requested == "cuda":
+        raise ValueError("engine='cuda' is for MXNet Gluon: in PyTorch use 'auto' or 'triton'")
     if requested != "auto":
         return requested
     if device.type != "cuda":

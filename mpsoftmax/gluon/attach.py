@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from mpsoftmax.core.partition import as_slice, consecutive
+from mpsoftmax.core.passes import BackwardPass
+from mpsoftmax.core.sharded_call import ShardedCall
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.store import ShardStore
 
 
 def with_gradient(x: Any, gradient: Any) -> Any:
@@ -21,12 +27,54 @@ def with_gradient(x: Any, gradient: Any) -> Any:
     return mx.nd.sum(mx.nd.elemwise_mul(x, gradient), axis=1).copy()
 
 
+def results(
+    store: ShardStore, call: ShardedCall, xs: list[Any], values: Any, gradient: Any
+) -> list[Any]:
+    """The engine's (b,) or (b, 2) values as part of autograd's graph, on each context."""
+    forwards, row_shape = call.forwards, tuple(values.shape[1:])
+    with mx.autograd.pause():
+        gradients = [mx.nd.zeros((len(x), *row_shape, x.shape[1]), x.context) for x in xs]
+    # The graph is recorded while the devices compute, and gets its values afterwards.
+    outputs = [with_gradient(*part) for part in zip(xs, gradients, strict=True)]
+
+    def make_pass(shard: int, upstream: Any) -> BackwardPass:
+        return BackwardPass(forwards[shard], upstream.reshape((upstream.shape[0], -1)))
+
+    if call.settings.weight_gradient:
+        outputs = store.record(outputs, row_shape, call.exchange, make_pass)
+    with mx.autograd.pause():
+        store.write((gradient, gradients), (values, outputs))
+        if store.monitor is not None:
+            # The -1e30 of an ignored row's `others` is no overflow.
+            finite = [a.clip(-1e9, 1e38) for a in outputs] if row_shape else outputs
+            store.monitor.note_call(xs, finite)
+    return outputs
+
+
+def scores(
+    store: ShardStore, call: ShardedCall, xs: list[Any], found: tuple[Any, Any], labels: np.ndarray
+) -> list[Any]:
+    """As `results`, for the (b, 3) scores and their gradients. The last score has none."""
+    (values, gradient), tables = found, []
+    pairs = results(store, call, xs, values[:, :2], gradient)
+    with mx.autograd.pause():
+        constants = store.scatter(values, [(len(x), x.context) for x in xs])
+    for pair, constant, rows in zip(pairs, constants, consecutive(map(len, xs))):
+        table = mx.nd.concat(pair, constant[:, 2:], dim=1)
+        if not (counted := labels[as_slice(rows)] != store.options.ignore_index).all():
+            # Unlike a factor of 0, this also stops a NaN that a loss makes of an ignored row.
+            table = mx.nd.where(mx.nd.array(counted, table.context), table, constant)
+        tables.append(table)
+    return tables
+
+
 def shaped(
-    results: Sequence[Any], layout: Sequence[tuple[tuple[int, ...], mx.Context]],
+    parts: Sequence[Any],
+    layout: Sequence[tuple[tuple[int, ...], mx.Context]],
     dtype: str = "float32",
-) -> list[Any]:  # fmt: skip
-    """An array of each (shape, context), given the `results` of those that are not empty."""
-    remaining, outputs = iter(results), []
+) -> list[Any]:
+    """An array of each (shape, context), given the `parts` for those that are not empty."""
+    remaining, outputs = iter(parts), []
     for shape, ctx in layout:
         if 0 in shape:
             outputs.append(_empty(shape, ctx, dtype))

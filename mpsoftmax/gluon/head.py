@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,6 @@ from mpsoftmax.core.loss import losses_and_gradient
 from mpsoftmax.core.margins import Margin
 from mpsoftmax.core.matrix import ClassMatrix
 from mpsoftmax.core.options import Options, dtype_name
-from mpsoftmax.core.partition import as_slice, consecutive
-from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.predict import checked_k, predict
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.scores import RowScores, scores_and_gradients
@@ -78,13 +77,25 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
     ) -> None:
         super().__init__(prefix=prefix)
         team = Processes.of(comm).during("ShardedSoftmaxHead()")
-        shape = (num_classes, in_units, margin, bool(use_bias), normalize_embeddings)
-        loss = (sample_rate, ignore_index, label_smoothing)
-        running = (engine, compute_dtype, memory_budget, seed)
-        logits = (sub_centers, interclass_threshold, softcap)
-        options, self._contexts = together(
-            team, lambda: (Options(*shape, *loss, *running, *logits), inputs.contexts_of(ctx))
+        make_options = partial(
+            Options,
+            num_classes,
+            in_units,
+            margin=margin,
+            bias=bool(use_bias),
+            normalize_embeddings=normalize_embeddings,
+            sample_rate=sample_rate,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            engine=engine,
+            compute_dtype=compute_dtype,
+            memory_budget=memory_budget,
+            seed=seed,
+            sub_centers=sub_centers,
+            interclass_threshold=interclass_threshold,
+            softcap=softcap,
         )
+        options, self._contexts = together(team, lambda: (make_options(), inputs.contexts_of(ctx)))
         team.require_same(options.shared_settings)
         if options.engine != "triton" and options.compute_dtype == "bfloat16":
             raise ValueError(
@@ -122,8 +133,8 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
 
     @property
     def engine(self) -> str:
-        """`"native"` or `"triton"`."""
-        return "triton" if self._options.engine == "triton" else "native"
+        """`"native"`, `"cuda"` or `"triton"`."""
+        return self._store.engine
 
     def forward(self, embeddings: Any, labels: Any) -> Any:
         """Each sample's loss, for (..., D) embeddings and (...) labels on each context."""
@@ -164,8 +175,8 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
             if not recording:
                 return xs, store.scatter(values, [(len(x), x.context) for x in flat])
         if for_scores:
-            return xs, self._attach_scores(call, flat, (values, gradient), mine)
-        return xs, self._attach(call, flat, values, gradient)
+            return xs, attach.scores(store, call, flat, (values, gradient), mine)
+        return xs, attach.results(store, call, flat, values, gradient)
 
     def _settings(
         self, dtype: str, recording: bool, training: bool, for_scores: bool
@@ -179,42 +190,6 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         key = store.sampling().next_key() if training else None
         rest = (key, self._margin_state(), tracking, for_scores)
         return CallSettings(self._options, dtype, recording, learning, *rest)
-
-    def _attach(self, call: ShardedCall, xs: list[Any], values: Any, gradient: Any) -> list[Any]:
-        """The engine's (b,) or (b, 2) values as part of autograd's graph, on each context."""
-        store, forwards, row_shape = self._store, call.forwards, tuple(values.shape[1:])
-        with mx.autograd.pause():
-            gradients = [mx.nd.zeros((len(x), *row_shape, x.shape[1]), x.context) for x in xs]
-        # The graph is recorded while the devices compute, and gets its values afterwards.
-        outputs = [attach.with_gradient(*part) for part in zip(xs, gradients, strict=True)]
-
-        def make_pass(shard: int, upstream: Any) -> BackwardPass:
-            return BackwardPass(forwards[shard], upstream.reshape((upstream.shape[0], -1)))
-
-        if call.settings.weight_gradient:
-            outputs = store.record(outputs, row_shape, call.exchange, make_pass)
-        with mx.autograd.pause():
-            store.write((gradient, gradients), (values, outputs))
-            if store.monitor is not None:
-                # The -1e30 of an ignored row's `others` is no overflow.
-                finite = [a.clip(-1e9, 1e38) for a in outputs] if row_shape else outputs
-                store.monitor.note_call(xs, finite)
-        return outputs
-
-    def _attach_scores(
-        self, call: ShardedCall, xs: list[Any], results: tuple[Any, Any], labels: np.ndarray
-    ) -> list[Any]:
-        (values, gradient), tables = results, []
-        pairs = self._attach(call, xs, values[:, :2], gradient)
-        with mx.autograd.pause():
-            constants = self._store.scatter(values, [(len(x), x.context) for x in xs])
-        for pair, constant, rows in zip(pairs, constants, consecutive(map(len, xs))):
-            table = mx.nd.concat(pair, constant[:, 2:], dim=1)
-            if not (counted := labels[as_slice(rows)] != self.ignore_index).all():
-                # Unlike a factor of 0, this also stops a NaN that a loss makes of an ignored row.
-                table = mx.nd.where(mx.nd.array(counted, table.context), table, constant)
-            tables.append(table)
-        return tables
 
     def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
         """The `k` best classes of each row and their logits, without the margin."""
@@ -233,7 +208,9 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
                     store.exchange(sizes, team),
                     store.to_engine(flat, (self.in_units,)),
                 )
-                best = predict(store.shards(), exchange, self._options, rows, k, self._dtype(xs))
+                # MXNet's float16 products would round the logits themselves.
+                dtype = self._dtype(xs) if self.engine == "triton" else "float32"
+                best = predict(store.shards(), exchange, self._options, rows, k, dtype)
                 found = [store.scatter(array, parts) for array in best]
             layout = [((*x.shape[:-1], k), x.context) for x in xs]
             classes, scores = (
@@ -293,7 +270,8 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedSoftmaxHead:
         """The copy has this head's weights and arguments, and no gradient."""
-        twin = memo[id(self)] = object.__new__(type(self))
+        twin: Any = object.__new__(type(self))
+        memo[id(self)] = twin
         store = self._store
         store.collect_passes()
         # A communicator is shared, and the engines' memory and waiting passes are not copied.
@@ -309,7 +287,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
                         memo[id(array)] = array.copy()
                 if parameter._grad is not None:
                     memo[id(parameter._grad)] = None
-            vars(twin).update(copy.deepcopy(vars(self), memo))
+            twin.__dict__.update(copy.deepcopy(vars(self), memo))
         for holder in twin._store.holders:
             holder.reset_gradient()
         return twin

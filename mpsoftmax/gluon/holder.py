@@ -10,7 +10,7 @@ import numpy as np
 from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.ops import Array, as_rows
 from mpsoftmax.core.options import Options
-from mpsoftmax.core.passes import Gradient, Pass
+from mpsoftmax.core.passes import BackwardPass, Gradient, Pass
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.shard import Shard, in_turn
 from mpsoftmax.engines.native import NativeEngine
@@ -95,6 +95,17 @@ class ShardHolder:
             if parameter._data is not None:
                 parameter._init_grad()
 
+    def new_gradient(self, parameter: Any) -> Any:
+        return self.shard.ops.full(parameter.shape, 0)
+
+    def store_deferred(self) -> Iterator[None]:
+        """Store a gradient that was left for the trainer's step."""
+        yield from ()
+
+    def can_step_sgd(self) -> bool:
+        """Whether `step_sgd` can apply the present gradient without storing it."""
+        return False
+
     def forget(self) -> None:
         """Drop the backward passes that wait here, and a gradient stored only on request."""
         self.queue.clear()
@@ -150,10 +161,12 @@ class ShardHolder:
             with mx.autograd.pause():
                 in_turn([self._store(add=True)])
 
-    def gradient(self) -> tuple[np.ndarray | None, dict[str, Array]]:
+    def gradient(self) -> tuple[Any, dict[str, Array]]:
         """The distinct rows to update, or None for all, and each trainable array's gradient."""
         ops, trainable = self.shard.ops, self.trainable()
         if not self.stores_gradient:
+            if trainable[0]._grad is None and (lone := self._lone_sample_gradient()):
+                return lone
             if trainable[0]._grad is None and self.queue.sampled_rows(self.shard):
                 rows, gradient, first_places = self.queue.sampled_part(self.bound_shard())
                 places = np.flatnonzero(first_places == np.arange(len(first_places)))
@@ -161,9 +174,29 @@ class ShardHolder:
                 return rows[places], {role: ops.take(part, places) for role, part in parts.items()}
             self.expose_gradient()
             if self._stored_rows:
-                rows = np.unique(np.concatenate(self._stored_rows))
+                # From NumPy 2.3, `np.unique` hashes, which is far slower on these than sorting.
+                rows = np.sort(np.concatenate(self._stored_rows))
+                rows = rows[np.diff(rows, prepend=-1) > 0]
                 return rows, {p.role: ops.take(as_rows(p._grad[0]), rows) for p in trainable}
         return None, {p.role: p._grad[0] for p in trainable}
+
+    def _lone_sample_gradient(self) -> tuple[Any, dict[str, Array]] | None:
+        """One sample's rows are distinct, so its gradient needs no sorting or adding up."""
+        if len(self.queue) != 1 or not isinstance(backward := self.queue.passes()[0], BackwardPass):
+            return None
+        shard, forward = self.shard, backward.forward
+        if forward.sample is None or forward.sample.in_use is not None:
+            return None
+        weight = shard.ops.empty((forward.blocks[-1].stop, forward.options.width))
+        biases = [part.bias for _, part in shard.engine.weight_gradient([backward], weight)]
+        parts = {
+            "weight": weight,
+            "bias": None if forward.bias is None else shard.ops.concat(biases),
+        }
+        return self._rows_of(forward.sample), {p.role: parts[p.role] for p in self.trainable()}
+
+    def _rows_of(self, sample: Any) -> Any:
+        return sample.rows
 
     def squared_norm(self, roles: list[str]) -> Any:
         """Of the gradient, as an NDArray of one element."""

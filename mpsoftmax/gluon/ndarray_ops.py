@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ CPU_BLOCK_ELEMENTS = 2**20
 GPU_BLOCK_ELEMENTS = 2**27
 # On a GPU, `topk` needs 28 bytes of workspace for each element, and counts them in an int32.
 TOP_K_ELEMENTS = 2**26
+_SCATTER_RUN = 4
 
 
 class ElementwiseOps:
@@ -32,7 +34,8 @@ class ElementwiseOps:
         return self._f.where(condition, chosen, otherwise)
 
     def clip(self, a: Array, low: float, high: float) -> Array:
-        return a.clip(low, high)
+        # MXNet refuses to parse "inf" after any underflow in the thread, which leaves `errno` set.
+        return self._f.maximum(a, low) if high == math.inf else a.clip(low, high)
 
     def cos(self, a: Array) -> Array:
         return a.cos()
@@ -117,6 +120,17 @@ class NDArrayOps(ElementwiseOps):
 
     def floats(self, index: np.ndarray) -> Array:
         return self._from_host(index, "float32")
+
+    def integers(self, host: np.ndarray) -> Array:
+        return self._from_host(host, "int32")
+
+    @staticmethod
+    def compile_kernel(source: str, name: str, signature: str) -> Any:
+        """No architecture is named, so the driver translates the code for whatever card it has."""
+        # NVRTC 11 leaves its thread in the C locale, where `open` would default to ASCII.
+        with ThreadPoolExecutor(1) as other_thread:
+            module = other_thread.submit(mx.rtc.CudaModule, source, ["--std=c++14"]).result()
+        return module.get_kernel(name, signature)
 
     def host(self, a: Array) -> np.ndarray:
         return a.asnumpy()
@@ -206,18 +220,33 @@ class NDArrayOps(ElementwiseOps):
         self, a: Array, b: Array, out: Array = None, *, flip: str = "", add: bool = False,
         alpha: float = 1.0,
     ) -> Array:  # fmt: skip
-        how = {"transpose_a": "a" in flip, "transpose_b": "b" in flip, "alpha": alpha, "out": out}
+        how = {"transpose_a": "a" in flip, "transpose_b": "b" in flip, "out": out}
+        if a.dtype == np.float16:
+            # `linalg` has no float16, and `batch_dot` would also sum in it.
+            assert alpha == 1 and not add
+            return nd.dot(a, b, **how)
+        how["alpha"] = alpha
         return nd.linalg.gemm(a, b, out, **how) if add else nd.linalg.gemm2(a, b, **how)
 
-    def take(self, a: Array, rows: np.ndarray, out: Array = None) -> Array:
-        return nd.take(a, self._from_host(rows, "int64"), out=out)
+    def _indices(self, rows: Any) -> Array:
+        """No array is so large that they need 64 bits."""
+        return rows if isinstance(rows, nd.NDArray) else self.integers(rows)
 
-    def _scatter(self, out: Array, places: np.ndarray, values: Array) -> None:
-        indices = self._from_host(places, "int64")
-        nd._internal._scatter_set_nd(out, values, indices, shape=out.shape, out=out)
+    def take(self, a: Array, rows: Any, out: Array = None) -> Array:
+        return nd.take(a, self._indices(rows), out=out)
 
-    def put(self, out: Array, rows: np.ndarray, values: Array) -> None:
-        self._scatter(out, rows[None], values)
+    def _scatter(self, out: Array, places: Any, values: Array) -> None:
+        nd._internal._scatter_set_nd(out, values, self._indices(places), shape=out.shape, out=out)
+
+    def put(self, out: Array, rows: Any, values: Array) -> None:
+        rows, width = self._indices(rows), out.size // len(out)
+        if self._gpu and width > _SCATTER_RUN:
+            # One thread copies each indexed row, so the rows are cut into short runs.
+            run = math.gcd(width, _SCATTER_RUN)
+            within_row = nd.arange(width // run, ctx=self.ctx, dtype="int32").reshape((1, -1))
+            rows = nd.broadcast_add(rows.reshape((-1, 1)) * (width // run), within_row)
+            out, values = out.reshape((-1, run)), values.reshape((-1, run))
+        self._scatter(out, rows.reshape((1, -1)), values)
 
     def add_rows(self, out: Array, rows: np.ndarray, values: Array) -> None:
         places = np.flatnonzero((rows >= 0) & (rows < len(out)))

@@ -136,8 +136,9 @@ class ShardParameter(mx.gluon.Parameter):
     def _init_grad(self) -> None:
         self._grad = None
         self.holder.forget()
-        if self.holder.stores_gradient:
-            super()._init_grad()
+        if self.holder.stores_gradient and self.grad_req != "null":
+            self._grad = [self.holder.new_gradient(self)]
+            mx.autograd.mark_variables(self._data, self._grad, self.grad_req)
 
     def _check_and_get(self, arrays: Any, ctx: Any) -> Any:
         if arrays is None:

@@ -21,6 +21,8 @@ from mpsoftmax.core.passes import Pass
 from mpsoftmax.core.shard import Shard, in_turn
 from mpsoftmax.core.team import together
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.cuda_holder import CudaHolder
+from mpsoftmax.gluon.engine_choice import choose_engine
 from mpsoftmax.gluon.holder import ShardHolder
 from mpsoftmax.gluon.nonfinite import StepMonitor
 from mpsoftmax.gluon.processes import HostExchange, Processes
@@ -52,7 +54,7 @@ class _Recorded:
 
 def _holder_type(engine: str) -> type[ShardHolder]:
     if engine != "triton":
-        return ShardHolder
+        return CudaHolder if engine == "cuda" else ShardHolder
     from mpsoftmax.gluon.triton_holder import TritonHolder
 
     return TritonHolder
@@ -65,6 +67,7 @@ class ShardStore:
         self, options: Options, contexts: Sequence[mx.Context], prefix: str, processes: Processes
     ) -> None:
         self.options, self.contexts, self.processes = options, contexts, processes
+        self.engine = together(processes, lambda: choose_engine(options, contexts))
         # A trainer that skips non-finite steps sets this.
         self.monitor: StepMonitor | None = None
         # For each context, whether any call under `record` has given it rows since the last step.
@@ -90,7 +93,7 @@ class ShardStore:
         self, everyone: list[tuple[int, range]], contexts: dict[int, mx.Context], prefix: str
     ) -> list[ShardHolder]:
         """`everyone` has all processes' shards by device number; `contexts`, this one's devices."""
-        kind, digits = _holder_type(self.options.engine), len(str(len(everyone) - 1))
+        kind, digits = _holder_type(self.engine), len(str(len(everyone) - 1))
         mine = [(place, *holder) for place, holder in enumerate(everyone) if holder[0] in contexts]
         devices = [kind.device_for(number, contexts[number]) for _, number, _ in mine]
         pools = [kind.memory_pool(device, self.options) for device in devices]
@@ -194,16 +197,21 @@ class ShardStore:
         probes = [mx.nd.zeros(output.shape, output.context) for output in outputs]
         for probe in probes:
             probe.attach_grad(self.grad_req())
-        add, place = self.grad_req() == "add", self._recorded[-1].place + 1 if self._recorded else 0
-        if not add and self._recorded and place - self._recorded[0].place >= _MARKS:
+        add = self.grad_req() == "add"
+        place = 0 if add else self._free_mark()
+        self._recorded.append(_Recorded(make_pass, probes, row_shape, exchange, add, place))
+        marked = probes if add else [self._marked(probe, place) for probe in probes]
+        # The backward pass reaches the first operand first.
+        return [probe + output for probe, output in zip(marked, outputs, strict=True)]
+
+    def _free_mark(self) -> int:
+        taken = {recorded.place for recorded in self._recorded}
+        if len(taken) == _MARKS:
             raise ValueError(
                 f"{_MARKS} calls of the head under autograd.record still wait for their backward "
                 "passes: evaluate outside record"
             )
-        self._recorded.append(_Recorded(make_pass, probes, row_shape, exchange, add, place))
-        marked = probes if add else [self._marked(probe, place % _MARKS) for probe in probes]
-        # The backward pass reaches the first operand first.
-        return [probe + output for probe, output in zip(marked, outputs, strict=True)]
+        return next(place for place in range(_MARKS) if place not in taken)
 
     def _marked(self, probe: Any, place: int) -> Any:
         if probe.context not in self._marks:
@@ -215,13 +223,22 @@ class ShardStore:
 
     def _upstream(self, recorded: _Recorded, alone: bool) -> Array:
         """The probes' gradients, without those that a later backward pass has replaced."""
-        parts, place = [probe.grad for probe in recorded.probes], recorded.place % _MARKS
+        parts, place = [probe.grad for probe in recorded.probes], recorded.place
         if not (alone or recorded.add):
             parts = [part * self._marks[part.context].grad[place : place + 1] for part in parts]
         return self.to_engine(parts, recorded.row_shape)
 
-    def collect_passes(self, *, discard: bool = False) -> None:
-        """Hand the backward passes that have run since the last time to the shards."""
+    def collect_passes(self, *, discard: bool = False, for_step: bool = False) -> None:
+        """Hand the backward passes that have run since the last time to the shards.
+
+        Only `for_step` may a shard put off storing their gradient.
+        """
+        self._collect(discard)
+        if not (discard or for_step):
+            with mx.autograd.pause():
+                in_turn(holder.store_deferred() for holder in self.holders)
+
+    def _collect(self, discard: bool) -> None:
         flags = [any(probe._fresh_grad for probe in r.probes) for r in self._recorded]
         if not any(flags) and all(recorded.reached for recorded in self._recorded):
             return

@@ -82,7 +82,7 @@ class SymbolForm:
             **dict.fromkeys(options.nonlinear_options.values(), True),
             f"sample_rate={options.sample_rate}": options.sample_rate < 1,
             type(margin).__name__: margin is not None and (margin._reads_lengths or margin._state),
-            "engine='triton'": options.engine == "triton",
+            f"engine={options.engine!r}": options.engine in ("cuda", "triton"),
         }
         for name, asked in lacking.items():
             if asked:

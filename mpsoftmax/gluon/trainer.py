@@ -118,7 +118,7 @@ class ShardedTrainer(mx.gluon.Trainer):
 
     def _allreduce_grads(self) -> None:
         for store in self._stores:
-            store.collect_passes()
+            store.collect_passes(for_step=True)
         self._replicas.fill_in_for({ctx for store in self._stores for ctx in store.idle()})
         super()._allreduce_grads()
         self._replicas.sum_over_processes()
@@ -126,7 +126,7 @@ class ShardedTrainer(mx.gluon.Trainer):
 
     def _trainable_holders(self) -> list[ShardHolder]:
         for store in self._stores:
-            store.collect_passes()
+            store.collect_passes(for_step=True)
         return [holder for holder in self._shards.holders if self._shards.parameters(holder)]
 
     def clip_grad_norm(self, max_norm: float, *, shards: bool = True) -> Any:

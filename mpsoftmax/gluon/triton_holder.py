@@ -67,6 +67,9 @@ class TritonHolder(ShardHolder):
             self.write([(self.queue.norm(self.bound_shard(), roles).square()[None], square)])
         return square
 
+    def can_step_sgd(self) -> bool:
+        return True
+
     def step_sgd(self, optimizer: Any, slots: dict[str, tuple[int, Any]]) -> None:
         """`slots` gives each updated array's index in the optimizer, and its momentum or None."""
         scale, enabled = (self.shard.ops.full((), value) for value in (optimizer.rescale_grad, 1))

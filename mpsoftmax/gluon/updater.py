@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpsoftmax.core.ops import as_rows
+from mpsoftmax.core.shard import in_turn
 from mpsoftmax.gluon import layerwise
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.holder import ShardHolder
@@ -86,6 +87,9 @@ class ShardUpdater:
         return [p for p in holder.trainable() if p in self.indices]
 
     def squared_norm(self, holder: ShardHolder) -> Any:
+        if type(self._optimizer) is not mx.optimizer.SGD:
+            # The update will need the stored gradient anyway.
+            in_turn([holder.store_deferred()])
         return holder.squared_norm([p.role for p in self.parameters(holder)])
 
     def state(self, parameter: ShardParameter) -> Any:
@@ -119,7 +123,7 @@ class ShardUpdater:
     def _update_holder(self, holder: Any) -> None:
         optimizer, parameters = self._optimizer, self.parameters(holder)
         optimizer._set_current_context(holder.ctx.device_id)
-        if isinstance(parameters[0], EngineParameter):
+        if type(optimizer) is mx.optimizer.SGD and holder.can_step_sgd():
             holder.step_sgd(
                 optimizer, {p.role: (self.indices[p], self.state(p)) for p in parameters}
             )

@@ -93,12 +93,15 @@ class Learner(GluonLearner):
         if config.precision not in ("float32", "mixed"):
             raise ValueError(f"Gluon's LSTM is float32: {config.precision} needs --framework torch")
         super().__init__(config, devices)
+        options = config.head_options()
+        if self.precision == "float16" and config.engine != "native":
+            options["compute_dtype"] = config.compute_dtype or "float16"
         self.precision = "float32"
         self.spec, shares = spec, devices.shares(config.batch_size)
         self._streams = [(shares[number], ctx) for number, ctx in zip(devices.mine, self.ctx)]
         head = ShardedSoftmaxHead(
             len(spec.words), spec.width, self.ctx, use_bias=True, ignore_index=PADDING,
-            comm=self.comm, **config.head_options(),
+            comm=self.comm, **options,
         )  # fmt: skip
         head.initialize()
         self._look_up = ShardedEmbedding(head) if spec.tied else list

@@ -106,7 +106,7 @@ class LMJob:
             "tokens": train.tokens,
             "words": len(train.counts),
             "precision": self.learner.precision,
-            "compute_dtype": self.config.compute_dtype or self.learner.precision,
+            "compute_dtype": self.learner.head.compute_dtype or self.learner.precision,
         }
 
     def _perplexity(self, name: str) -> float:

@@ -28,7 +28,9 @@ class RunConfig:
     )
     compile: bool = setting(False, "run the trunk through torch.compile (PyTorch only)")
 
-    engine: str = setting("auto", "what runs the head", choices=("auto", "native", "triton"))
+    engine: str = setting(
+        "auto", "what runs the head", choices=("auto", "native", "cuda", "triton")
+    )
     compute_dtype: str | None = setting(
         None,
         "type of the head's products (default: the trunk's)",

@@ -200,3 +200,19 @@ def test_a_deep_copy_of_a_parent_goes_on_as_the_original_does(options):
     heads = [copy.deepcopy(parent)[0], parent[0]]
     np.testing.assert_equal(*(backward(head, FIRST, CTX) for head in heads))
     np.testing.assert_equal(*(applied_gradient(head) for head in heads))
+
+
+def test_an_abandoned_call_holds_up_no_later_step_of_the_stock_trainer(monkeypatch):
+    monkeypatch.setattr("mpsoftmax.gluon.store._MARKS", 3)
+    head, batch = make_head(FIRST, CTX[:1], **ARCFACE), [mx.nd.array(a) for a in SECOND[:2]]
+    trainer = mx.gluon.Trainer(head.collect_params(), "sgd", {"learning_rate": 1.0})
+    with mx.autograd.record():
+        head(*batch)
+    for _ in range(5):
+        head.set_weight(FIRST.weight)
+        backward(head, FIRST, CTX[:1])
+        trainer.step(1)
+        assert_close(FIRST.weight - head.get_weight(), dense(FIRST, **ARCFACE).weight)
+    with mx.autograd.record(), pytest.raises(ValueError, match="3 calls of the head"):
+        for _ in range(3):
+            head(*batch)

@@ -1,11 +1,13 @@
 """What would break on GPU contexts, on CPU contexts that take the GPU's code paths."""
 
+import math
 import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 
+from mpsoftmax.gluon.ndarray_ops import NDArrayOps
 from tests import gpu_guard
 from tests.gluon.harness import (
     ShardedSoftmaxHead,
@@ -104,8 +106,6 @@ def test_under_a_thousand_operators_per_device_at_three_million_classes(
     budget, operators, monkeypatch
 ):
     """The blocks are those of a batch of 1024 or a width of 1024, though the arrays are thin."""
-    from mpsoftmax.gluon.ndarray_ops import NDArrayOps
-
     stock = NDArrayOps.block_size
     monkeypatch.setattr(NDArrayOps, "block_size", lambda ops, *_: stock(ops, 1024, 512))
     ctx = cpus(8)
@@ -119,3 +119,21 @@ def test_under_a_thousand_operators_per_device_at_three_million_classes(
     assert np.isfinite(joined(step(head, trainer, *batch))).all()
     counts = Counter(context for _, context in operators)
     assert 100 < min(counts.values()) <= max(counts.values()) < 1000
+
+
+@pytest.mark.parametrize("width", [6, 7, 16])
+def test_put_cuts_rows_into_runs_and_leaves_the_others(width):
+    values = np.random.default_rng(0).standard_normal((9, width), np.float32)
+    out, rows = mx.nd.zeros((9, width)), np.array([7, 0, 8, 3])
+    NDArrayOps(mx.cpu()).put(out, rows, mx.nd.array(values[rows]))
+    np.testing.assert_array_equal(out.asnumpy(), values * np.isin(range(9), rows)[:, None])
+
+
+def test_an_earlier_underflow_does_not_upset_mxnets_parsing():
+    """It leaves `errno` set, and MXNet then refuses "inf" as an operator's argument."""
+    problem, options = make_problem(4, 9, 8), SETTINGS["adaface"]
+    head, batch = make_head(problem, cpus(1), **options), [mx.nd.array(a) for a in problem[:2]]
+    with mx.autograd.train_mode():
+        assert math.exp(-1000) == 0
+        losses = head(*batch)
+    assert_close(losses.asnumpy(), dense(problem, **options).losses)

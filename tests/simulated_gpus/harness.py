@@ -6,11 +6,11 @@ from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
-from mpsoftmax import AdaFace, ArcFace, CombinedMargin, CosFace
+from mpsoftmax import AdaFace, ArcFace, CombinedMargin, CosFace, CurricularFace, MagFace
 from mpsoftmax.gluon.compat import mx
 
 SM = int(os.environ["SIMULATED_GPUS_SM"])
-# Head options, by test id. A new line here is tested in the block and in the Symbol form.
+# Head options, by test id. A new line here is tested on both engines.
 OPTIONS = {
     "arcface": {"margin": ArcFace()},
     "plain": {},
@@ -21,6 +21,11 @@ OPTIONS = {
     "bias-smoothed-ignored": {"use_bias": True, "label_smoothing": 0.1, "ignore_index": -100},
     "sampled": {"margin": ArcFace(), "sample_rate": 0.2},
     "recomputed": {"margin": ArcFace(), "memory_budget": 0},
+    "magface": {"margin": MagFace()},
+    "curricular": {"margin": CurricularFace()},
+    "filtered": {"margin": CosFace(), "interclass_threshold": 0.4},
+    "capped": {"softcap": 30.0},
+    "centers": {"margin": ArcFace(), "sub_centers": 3},
 }
 
 

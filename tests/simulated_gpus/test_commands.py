@@ -58,6 +58,9 @@ def test_the_face_job_trains_and_resumes(flags, job, calls, monkeypatch):
     assert set(calls.per_device("product")) == EVERY_GPU
     halves = {call.device for call in calls.of("product") if call.type == "float16"}
     assert halves == (EVERY_GPU if "mixed" in flags else set())
+    # The first GPU also verifies, in float32.
+    types = {call.type for call in calls.of("product") if call.device > 0}
+    assert len(types) == 1, "the head's type is the trunk's"
     assert not calls.of("dropout"), "--seed does not reach cuDNN's dropout"
 
 
@@ -77,7 +80,7 @@ def test_the_float16_loss_scale_grows_and_is_resumed(job, monkeypatch, tmp_path)
     assert saved["values"]["loss_scale"]["factor"] == 2**3
 
 
-@pytest.mark.parametrize("flags", ["", "--no-tied --sample-rate 0.5"])
+@pytest.mark.parametrize("flags", ["", "--no-tied --sample-rate 0.5 --precision mixed"])
 def test_the_language_model_leaves_no_dropout_to_cudnn(flags, job, calls, tmp_path):
     """`--seed` could not reach it there."""
     for split in ("train", "valid", "test"):
@@ -86,6 +89,7 @@ def test_the_language_model_leaves_no_dropout_to_cudnn(flags, job, calls, tmp_pa
     assert job(f"train-lm --data . --steps 2 {model}")["steps"] == 2
     assert job("train-lm --steps 3 --resume")["steps"] == 3
     assert set(calls.per_device("product")) == EVERY_GPU
+    assert ("float16" in {call.type for call in calls.of("product")}) == ("mixed" in flags)
     assert not calls.of("dropout")
 
 
@@ -95,6 +99,6 @@ def test_check_reports_every_case_and_fails_kernels_that_do_nothing(calls):
     result = subprocess.run(command, capture_output=True, text=True)
     assert "Traceback" not in result.stderr
     assert "gluon on 8 × GPU" in result.stdout and "(Symbol)" in result.stdout
-    assert result.returncode == 1 and result.stdout.count("FAILED") >= 7
+    assert result.returncode == 1 and result.stdout.count("FAILED") == 15
     assert "  ok" not in result.stdout
-    assert {call.type for call in calls.of("product")} == {"float32"}
+    assert {call.type for call in calls.of("product")} == {"float32", "float16"}

@@ -37,12 +37,12 @@ def step(head, trainer, xs, ys):
     return losses
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize("engine", ["auto", "native"])
+@pytest.mark.parametrize(("count", "dtype"), [(1, "float32"), (8, "float16")])
 @pytest.mark.parametrize("name", OPTIONS)
-def test_a_step_shares_its_products_evenly_and_moves_no_logits(name, count, dtype, calls):
+def test_a_step_shares_its_products_evenly_and_moves_no_logits(name, count, dtype, engine, calls):
     ctx = gpus(count)
-    head, (xs, ys) = make_head(ctx, **OPTIONS[name]), make_batch(ctx, dtype=dtype)
+    head, (xs, ys) = make_head(ctx, engine=engine, **OPTIONS[name]), make_batch(ctx, dtype=dtype)
     trainer = ShardedTrainer(head, "sgd", {"momentum": 0.9}, skip_nonfinite=True)
     losses = step(head, trainer, xs, ys)
     assert [(loss.context, loss.dtype) for loss in losses] == [(c, np.float32) for c in ctx]
@@ -60,9 +60,9 @@ def test_the_native_engine_multiplies_in_tf32_on_ampere_and_else_in_float32(dtyp
 
 
 @pytest.mark.parametrize("options", [{}, {"sample_rate": 0.1}], ids=str)
-def test_a_step_over_93_431_classes_issues_under_400_operators_per_gpu(options, operators, calls):
+def test_a_native_step_issues_under_400_operators_per_gpu(options, operators, calls):
     ctx, shard = gpus(8), 93_431 // 8
-    head = make_head(ctx, shard, margin=ArcFace(), **options)
+    head = make_head(ctx, shard, margin=ArcFace(), engine="native", **options)
     trainer = ShardedTrainer(head, "sgd", {"momentum": 0.9}, skip_nonfinite=True)
     batch = make_batch(ctx, shard, rows=128)
     step(head, trainer, *batch)

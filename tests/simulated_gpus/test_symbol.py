@@ -6,8 +6,8 @@ from mpsoftmax import ShardedSoftmaxHead
 from tests.simulated_gpus.harness import OPTIONS, gpus, mx
 
 BATCH, WIDTH, SHARD = 12, 16, 500
-# The Symbol form has no state and no blocks.
-NAMES = [name for name in OPTIONS if name not in ("adaface", "sampled", "recomputed")]
+# The Symbol form refuses the other options, or has no use for them.
+NAMES = ["arcface", "plain", "caller-normalised", "cosface", "combined", "bias-smoothed-ignored"]
 
 
 def bind_a_module(count, options, trunk=lambda data: data):

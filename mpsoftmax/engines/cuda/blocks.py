@@ -1,0 +1,93 @@
+"""The work on one block of classes that the forward and the backward pass share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from mpsoftmax.core.ops import Array
+from mpsoftmax.core.options import ITEM_BYTES
+from mpsoftmax.core.partition import blocks_of
+from mpsoftmax.core.passes import ForwardPass
+from mpsoftmax.engines.cuda.batch import batch_of
+from mpsoftmax.engines.cuda.launch import (
+    WARP,
+    Constants,
+    Grid,
+    Launcher,
+    logit_function,
+    round_up,
+    warp_each,
+)
+
+# For the logits and the class rows of the blocks under way.
+WORKSPACE_BYTES = 768 * 2**20
+# Neighbouring blocks use different buffers, so that one's product overlaps another's kernels.
+BLOCKS_UNDER_WAY = 2
+# Blocks are padded to a multiple of this many classes, which cuBLAS's fast kernels need.
+CLASS_MULTIPLE = 64
+ROW_THREADS = 1024
+
+
+def cut_into_blocks(classes: int, batch: int, constants: Constants) -> list[range]:
+    """As few blocks as the workspace allows, all of about one size."""
+    class_bytes = BLOCKS_UNDER_WAY * (batch + constants.stride) * ITEM_BYTES[constants.dtype]
+    largest = max(WORKSPACE_BYTES // class_bytes // CLASS_MULTIPLE, 1) * CLASS_MULTIPLE
+    size = math.ceil(classes / math.ceil(classes / largest))
+    return blocks_of(range(classes), round_up(size, CLASS_MULTIPLE))
+
+
+def padded(block: range) -> int:
+    return round_up(len(block), CLASS_MULTIPLE)
+
+
+class ClassRows(NamedTuple):
+    operand: Array  # (padded classes, stride) in the products' type; unit vectors under a margin
+    biases: Array  # (padded classes,), or None
+
+
+class BlockWork:
+    """One shard's buffers last from step to step: MXNet's pool reuses memory only at its size."""
+
+    def __init__(self, launch: Launcher) -> None:
+        self.launch, self.ops = launch, launch.ops
+        self._buffers: dict[Any, Array] = {}
+        self._turn = 0
+
+    def next_block(self) -> None:
+        self._turn = (self._turn + 1) % BLOCKS_UNDER_WAY
+
+    def buffer(self, name: str, shape: tuple[int, ...], dtype: str = "float32") -> Array:
+        """Room that this block has to itself."""
+        key, size = (name, self._turn, dtype), math.prod(shape)
+        if key not in self._buffers or self._buffers[key].size < size:
+            self._buffers[key] = self.ops.empty(shape, dtype)
+        room = self._buffers[key]
+        return room if room.shape == shape else room.reshape((-1,))[:size].reshape(shape)
+
+    def class_rows(self, forward: ForwardPass, block: range) -> ClassRows:
+        constants, sample, count = Constants.of(forward), batch_of(forward).sample, padded(block)
+        rows = ClassRows(
+            self.buffer("classes", (count, constants.stride), forward.dtype),
+            self.buffer("biases", (count,)) if constants.bias else None,
+        )
+        arrays = (forward.weight, forward.bias, sample, *rows)
+        numbers = (sample is not None, block.start, len(block), count)
+        self.launch("operand_rows", constants, warp_each(count), *arrays, *numbers)
+        return rows
+
+    def exponentials(
+        self, forward: ForwardPass, block: range, rows: ClassRows, out: Array = None
+    ) -> tuple[Array, Array]:
+        """The (B, padded classes) exponentials, and the (B, 2) scores that they are relative to."""
+        batch, count = batch_of(forward), padded(block)
+        size = len(batch.x)
+        if out is None:
+            out = self.buffer("exponentials", (size, count), forward.dtype)
+        self.ops.matmul(batch.operand, rows.operand, out, flip="b")
+        scores = self.ops.empty((size, 2))
+        grid = Grid(size, min(ROW_THREADS, round_up(math.ceil(count / 32), WARP)))
+        arrays = (out, rows.biases, forward.curriculum, batch.label_lists, scores)
+        numbers = (block.start, len(block), count, logit_function(forward)[1])
+        self.launch("exponentials", Constants.of(forward), grid, *arrays, *numbers)
+        return out, scores

@@ -1,0 +1,97 @@
+// Turns a block's (batch, padded_count) logits into exponentials, in place. One thread block takes
+// one batch row, and reads it twice: the second reading mostly comes from the cache.
+//
+// A row's exponentials are scaled to add up to ROW_TOTAL, and are zero at its target. So neither
+// they nor their product with the class rows can overflow in float16.
+
+constexpr int N = 16 / sizeof(operand_t);
+
+// A function of one non-target logit, which `engines/native.py` states plainly.
+struct LogitFunction {
+    enum { NONE, SOFTCAP, FILTER, CURRICULUM };
+    float limit;              // the cap, the filter's threshold, or the margin's scale
+    const float* curriculum;  // this row's threshold for a hard class, and the mean cosine
+
+    // Changes `logit`, and returns the function's slope there.
+    __device__ float operator()(float& logit) const {
+        if (LOGIT_FUNCTION == SOFTCAP && logit != MINUS_INFINITY) {
+            const float ratio = tanhf(logit / limit);
+            logit = ratio * limit;
+            return 1 - ratio * ratio;
+        }
+        if (LOGIT_FUNCTION == FILTER && logit > limit) return logit = 0;
+        if (LOGIT_FUNCTION == CURRICULUM && logit > curriculum[0]) {
+            const float cosine = logit / limit, factor = curriculum[1] + cosine;
+            logit *= factor;
+            return factor + cosine;
+        }
+        return 1;
+    }
+};
+
+struct Logits {
+    const operand_t* products;
+    const float* biases;
+    int target, count;
+
+    // The target and the padding read as minus infinity.
+    __device__ Pack<float, N> operator()(int place) const {
+        auto values = load<N>(products + place);
+        if (BIAS) {
+            const auto offsets = load<N>(biases + place);
+            for (int i = 0; i < N; ++i) values.at[i] += offsets.at[i];
+        }
+        if (unsigned(target - place) < N || place + N > count)
+            for (int i = 0; i < N; ++i)
+                if (place + i == target || place + i >= count) values.at[i] = MINUS_INFINITY;
+        return values;
+    }
+};
+
+// `block_scores` gets each row's log-sum-exp within the block, and its highest unchanged logit.
+extern "C" __global__ void __launch_bounds__(1024) exponentials(
+    operand_t* block, const float* biases, const float* curriculum, const int* label_lists,
+    float* block_scores, int first, int count, int padded_count, float limit
+) {
+    const int row = blockIdx.x, batch = gridDim.x, step = blockDim.x * N;
+    operand_t* products = block + int64_t(row) * padded_count;
+    const Logits logits = {products, biases, Labels(label_lists, batch).places[row] - first, count};
+    const LogitFunction function = {limit, curriculum + 2 * row};
+
+    // Each thread's total is relative to its own `top` so far.
+    float top = FLOOR, highest = FLOOR, total = 0;
+    int place = threadIdx.x * N;
+#pragma unroll 2
+    for (; place < padded_count; place += step) {
+        auto values = logits(place);
+        float new_top = top;
+        for (int i = 0; i < N; ++i) {
+            if (LOGIT_FUNCTION) highest = fmaxf(highest, values.at[i]);
+            function(values.at[i]);
+            new_top = fmaxf(new_top, values.at[i]);
+        }
+        total *= __expf(top - new_top);
+        for (int i = 0; i < N; ++i) total += __expf(values.at[i] - new_top);
+        top = new_top;
+    }
+    const float shift = over_threads(Max(), top);
+    highest = LOGIT_FUNCTION ? over_threads(Max(), highest) : shift;
+    total = over_threads(Sum(), total * __expf(top - shift));
+    // A row may have nothing but its target in this block.
+    const float factor = total == 0 ? 0.0f : ROW_TOTAL / total;
+
+    // Backwards, since what was read last is the likeliest to be in the cache.
+#pragma unroll 2
+    for (place -= step; place >= 0; place -= step) {
+        auto values = logits(place);
+        for (int i = 0; i < N; ++i) {
+            const float slope = function(values.at[i]);
+            values.at[i] = __expf(values.at[i] - shift) * factor * slope;
+        }
+        store(products + place, values);
+    }
+    if (threadIdx.x == 0) {
+        block_scores[2 * row] = total == 0 ? FLOOR : shift + logf(total);
+        block_scores[2 * row + 1] = highest;
+    }
+}
