@@ -42,7 +42,7 @@ def make_head(classes: int, ctx: list, **options) -> ShardedSoftmaxHead:
     return head
 
 
-def head_step(head: ShardedSoftmaxHead, ctx: list, batch: int) -> Callable[[], tuple]:
+def head_step(head: ShardedSoftmaxHead, ctx: list, batch: int) -> Callable[..., tuple]:
     """A step that returns the losses and the gradient of their sum, on each context."""
     trainer = ShardedTrainer(head, "sgd", SGD)
     xs, ys = (
@@ -52,11 +52,11 @@ def head_step(head: ShardedSoftmaxHead, ctx: list, batch: int) -> Callable[[], t
     for x in xs:
         x.attach_grad()
 
-    def step() -> tuple:
+    def step(batch_size: int = batch) -> tuple:
         with mx.autograd.record():
             losses = head(xs, ys)
         mx.autograd.backward(losses)
-        trainer.step(batch)
+        trainer.step(batch_size)
         return losses, [x.grad for x in xs]
 
     return step
