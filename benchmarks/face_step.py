@@ -5,6 +5,9 @@
 A step is the trunk's and the head's two passes, clipping the trunk at 5, and SGD with momentum.
 Ours is the step of `mpsoftmax train`, from uint8 images on the host. InsightFace's is put together
 from its own modules as its train_v2.py does, from images that are already on the device.
+
+`host_ms` is how long Python takes to hand a step to an idle GPU. Where that is the whole step's
+time, the rate is the processor's and not the GPU's.
 """
 
 import argparse
@@ -33,6 +36,7 @@ PEER_TRUNKS = {"iresnet18": "r18", "iresnet50": "r50", "iresnet100": "r100", "mo
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 LR = 0.01
+HOST_STEPS = 5
 
 
 def synthetic_batches(args: argparse.Namespace) -> list[Batch]:
@@ -47,6 +51,13 @@ def synthetic_batches(args: argparse.Namespace) -> list[Batch]:
 
 
 def measure(name: str, step: Callable[[], None], args: argparse.Namespace) -> dict:
+    def host_seconds() -> float:
+        start = time.perf_counter()
+        step()
+        issued = time.perf_counter()
+        seconds(0)
+        return issued - start
+
     def seconds(steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
@@ -57,6 +68,8 @@ def measure(name: str, step: Callable[[], None], args: argparse.Namespace) -> di
 
     warm_up = seconds(args.steps)
     if ON_GPU:
+        torch.cuda.empty_cache()
+        seconds(2)
         torch.cuda.reset_peak_memory_stats()
     rates = [args.batch_size * args.steps / seconds(args.steps) for _ in range(args.rounds)]
     row = {
@@ -64,7 +77,9 @@ def measure(name: str, step: Callable[[], None], args: argparse.Namespace) -> di
         "images_per_second": round(statistics.median(rates), 1),
         "slowest": round(min(rates), 1),
         "fastest": round(max(rates), 1),
-        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if ON_GPU else None,
+        "host_ms": round(1000 * statistics.median(host_seconds() for _ in range(HOST_STEPS)), 1),
+        # Reserved, since the memory that CUDA graphs work in does not count as allocated.
+        "peak_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1) if ON_GPU else None,
         "warm_up_seconds": round(warm_up, 1),
     }
     print(json.dumps(row), flush=True)
@@ -118,7 +133,7 @@ def ours(args: argparse.Namespace, compiled: bool) -> Iterator[dict]:
     config = FaceConfig(
         trunk=args.trunk,
         batch_size=args.batch_size,
-        steps=args.steps * (args.rounds + 1),
+        steps=10**9,
         precision="mixed",
         compile=compiled,
         clip_norm=5,
@@ -143,13 +158,13 @@ def ours(args: argparse.Namespace, compiled: bool) -> Iterator[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trunk", choices=PEER_TRUNKS, default="iresnet50")
-    parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--classes", type=int, default=2_000_000)
+    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--classes", type=int, default=93_431)
     parser.add_argument("--rec", help="also time our step on this data set's images")
     parser.add_argument("--insightface", type=Path, default=Path("peers/insightface"))
     parts = ["insightface", "eager", "compiled"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--steps", type=int, default=15, help="in a round, and in the warm-up")
+    parser.add_argument("--steps", type=int, default=30, help="in a round, and in the warm-up")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, help="keep the results here, as JSON")
     args = parser.parse_args()

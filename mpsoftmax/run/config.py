@@ -26,7 +26,9 @@ class RunConfig:
         "of the trunk; mixed is the best 16-bit type that the GPUs have",
         choices=("float32", "mixed", "bfloat16", "float16"),
     )
-    compile: bool = setting(False, "run the trunk through torch.compile (PyTorch only)")
+    compile: bool = setting(
+        False, "start slower and step faster, with a compiled trunk (PyTorch only)"
+    )
 
     engine: str = setting(
         "auto", "what runs the head", choices=("auto", "native", "cuda", "triton")

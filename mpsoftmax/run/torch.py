@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from mpsoftmax.run.compiled import CompiledTrunk
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.job import Outcome
@@ -57,16 +58,25 @@ class TorchLearner:
         torch.backends.cudnn.deterministic = config.deterministic
 
     def train(self, trunk: Any, head: Any, dropout: bool = False, foreign: bool = False) -> None:
-        """A `foreign` trunk is the user's own, so a step may leave some of its parameters out."""
+        """A `foreign` trunk is the user's own, so a step may leave some of its parameters out.
+
+        With `compile`, one of ours that has `compile_blocks` becomes a `CompiledTrunk`. Any other
+        is compiled whole.
+        """
         self.trunk, self.head, self._dropout, config = trunk, head, dropout, self._config
-        forward = trunk
+        by_blocks = config.compile and not foreign and hasattr(trunk, "compile_blocks")
+        forward = CompiledTrunk(trunk, config.deterministic) if by_blocks else trunk
         self._no_sync: Any = nullcontext
         if self._devices.world_size > 1:
             forward = DistributedDataParallel(
-                trunk, gradient_as_bucket_view=True, find_unused_parameters=foreign, **_OWN_BUFFERS
+                forward,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=foreign,
+                **_OWN_BUFFERS,
             )
             self._no_sync = forward.no_sync
-        self.forward = torch.compile(forward, dynamic=False) if config.compile else forward
+        whole = config.compile and not by_blocks
+        self.forward = torch.compile(forward, dynamic=False) if whole else forward
 
         settings: Any = {"lr": config.lr, "weight_decay": config.weight_decay}
         if config.optimizer == "sgd":
@@ -119,7 +129,9 @@ class TorchLearner:
             with self._no_sync() if position < len(batches) else nullcontext():
                 with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
                     loss = self.loss(batch) / len(batches)
-                self._scaler.scale(loss).backward()
+                # Handing the pass to autograd's own thread can take a millisecond.
+                with torch.autograd.set_multithreading_enabled(False):
+                    self._scaler.scale(loss).backward()
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
 

@@ -68,6 +68,13 @@ class FaceConfig(RunConfig):
         0.0, "share of the target spread over all classes", least=0, most=1, kw_only=True
     )
 
+    weight_dtype: str = setting(
+        "float32",
+        "type of the class weights and their optimizer state (bfloat16: PyTorch only)",
+        choices=("float32", "bfloat16"),
+        kw_only=True,
+    )
+
     pairs: tuple[str, ...] = setting((), "pair lists or .bin files to verify on")
     pair_images: str | None = setting(None, "the pair lists' images, if not beside the lists")
     verify_every: int = setting(2000, "steps between verifying and saving", least=1)

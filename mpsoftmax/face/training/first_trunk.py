@@ -14,7 +14,7 @@ from mpsoftmax.run.devices import NAMES
 
 
 def with_framework(config: FaceConfig) -> FaceConfig:
-    """A trunk that only one framework can build decides `framework: auto`."""
+    """A trunk or a head that only one framework can build decides `framework: auto`."""
     spec = config.trunk_spec() if config.init is None else first_model(config).spec
     needed = framework_of(spec)
     if needed is not None and config.framework not in ("auto", needed):
@@ -22,7 +22,13 @@ def with_framework(config: FaceConfig) -> FaceConfig:
             f"the trunk {spec.name} is for {NAMES[needed]}, but framework is {config.framework}: "
             f"pass --framework {needed}"
         )
-    return replace(config, framework=needed or config.framework)
+    framework = needed or config.framework
+    if config.weight_dtype != "float32":
+        if framework == "gluon":
+            reason = f"the trunk {spec.name} is for MXNet" if needed else "framework is gluon"
+            raise ValueError(f"weight_dtype {config.weight_dtype} is for PyTorch, but {reason}")
+        framework = "torch"
+    return replace(config, framework=framework)
 
 
 def first_model(config: FaceConfig) -> Model:

@@ -22,6 +22,7 @@ from mpsoftmax.face.training.inputs import (
     pairs_checksum,
 )
 from mpsoftmax.face.training.learner import make_learner
+from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Model, is_statistic
 from mpsoftmax.face.trunks.store import save_model
 from mpsoftmax.run import folder
@@ -68,9 +69,18 @@ class FaceJob:
                 "checksum of the labels": zlib.crc32(dataset.labels.astype("<i4").tobytes()),
             },
             validation_checksum=devices.from_first(pairs_checksum(config) if self._leads else None),
-            notes=(*dataset.notes, *notes_on(self._scorers)),
+            notes=(*dataset.notes, *notes_on(self._scorers), *self._notes_on_compiling()),
             origin=origin,
         )
+
+    def _notes_on_compiling(self) -> tuple[str, ...]:
+        if not self.config.compile:
+            return ()
+        if self._devices.framework == "gluon":
+            return ("compile is for PyTorch, and has no effect here.",)
+        if self.config.trunk_spec().kind is Kind.USER_CODE:
+            return ("Your trunk is compiled whole, without CUDA graphs, which skip Python code.",)
+        return ("The first step compiles the trunk, which can take a minute.",)
 
     def _start_head(self) -> tuple[str, ...]:
         """Loads `init_head`, and returns what the log should say of the class weights."""

@@ -17,9 +17,9 @@ class TorchFaceLearner(TorchLearner):
         self, model: Model, num_classes: int, config: FaceConfig, devices: Devices
     ) -> None:
         super().__init__(config, devices)
-        head = ShardedSoftmaxHead(
-            num_classes, model.spec.embedding_size, device=self.device, **config.head_options()
-        )
+        options = config.head_options()
+        options.update(device=self.device, weight_dtype=config.weight_dtype)
+        head = ShardedSoftmaxHead(num_classes, model.spec.embedding_size, **options)
         kind = model.spec.kind
         self.train(
             self._placed(model),

@@ -1,6 +1,7 @@
 """Builds a trunk in PyTorch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,18 @@ class _Chain(nn.Module):
             y = getattr(self, name)(y)
         return y + getattr(self, layers.SHORTCUT)(x) if self.residual else y
 
+    def blocks(self) -> Iterator[nn.Module]:
+        """The chain in parts that run one after another: residual units, and runs of layers."""
+        if self.residual:
+            yield self
+            return
+        every: list[Any] = [getattr(self, name) for name in self.order]
+        for nested, children in groupby(every, lambda child: isinstance(child, _Chain)):
+            if nested:
+                yield from (block for child in children for block in child.blocks())
+            else:
+                yield nn.Sequential(*children)
+
 
 class _EmbeddingNorm(nn.BatchNorm1d):
     """Returns its weights' type under autocast too: a margin needs a precise embedding."""
@@ -61,10 +74,19 @@ class Trunk(_Chain, _OnPixels):
     def __init__(self, model: Model) -> None:
         super().__init__(model.spec.layers())
         self.spec = model.spec
+        self._compiled_blocks: list[Callable[[torch.Tensor], torch.Tensor]] = []
         _load(self, model)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(_scaled(x))
+        x = _scaled(x)
+        if not self._compiled_blocks:
+            return super().forward(x)
+        for block in self._compiled_blocks:
+            x = block(x)
+        return x
+
+    def compile_blocks(self, compiler: Callable[[Any], Any]) -> None:
+        self._compiled_blocks = [compiler(block) for block in self.blocks()]
 
     def to_model(self) -> Model:
         """A copy of the current weights."""
@@ -89,6 +111,10 @@ class ModuleTrunk(_OnPixels):
         # Training batches come channels-last, where the `view` in many a module would fail.
         embeddings = self.network(_scaled(x.contiguous()))
         return embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
+
+    def compile_blocks(self, compiler: Callable[[Any], Any]) -> None:
+        assert isinstance(self.network, VisionTransformer)
+        self.network.compile_blocks(compiler)
 
     def to_model(self) -> Model:
         """A copy of the current weights."""

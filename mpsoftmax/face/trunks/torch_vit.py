@@ -1,6 +1,8 @@
 """A vision transformer in PyTorch, with the parameter names of arcface_torch's."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,16 +35,29 @@ class _Block(nn.Module):
         self.mlp = nn.Sequential(
             OrderedDict(fc1=nn.Linear(width, hidden), act=nn.ReLU6(), fc2=nn.Linear(hidden, width))
         )
+        self.add_branches = _add_branches
 
     def forward(self, tokens: Tensor) -> Tensor:
-        tokens = tokens + self._dropped(self.attn(self.norm1(tokens)))
-        return tokens + self._dropped(self.mlp(self.norm2(tokens)))
+        # Drawn apart from the branches, which then compile once for all rates of dropping.
+        return self.add_branches(self, tokens, self._kept(tokens), self._kept(tokens))
 
-    def _dropped(self, branch: Tensor) -> Tensor:
-        """Stochastic depth: in training, some images skip the whole branch."""
+    def _kept(self, tokens: Tensor) -> Tensor | None:
+        """Stochastic depth: in training, some images skip a whole branch. Their factor is 0."""
         if not (self.training and self.drop_path):
-            return branch
-        return branch * F.dropout(branch.new_ones(len(branch), 1, 1), self.drop_path)
+            return None
+        return F.dropout(tokens.new_ones(len(tokens), 1, 1), self.drop_path)
+
+
+def _add_branches(
+    block: _Block, tokens: Tensor, attn_kept: Tensor | None, mlp_kept: Tensor | None
+) -> Tensor:
+    for norm, layer, kept in (
+        (block.norm1, block.attn, attn_kept),
+        (block.norm2, block.mlp, mlp_kept),
+    ):
+        branch = layer(norm(tokens))
+        tokens = tokens + (branch if kept is None else branch * kept.to(branch.dtype))
+    return tokens
 
 
 class VisionTransformer(nn.Module):
@@ -78,6 +93,10 @@ class VisionTransformer(nn.Module):
             features = layer(features)
         # Not in autocast's 16 bits: a margin needs a precise embedding.
         return last_norm(features.to(self.pos_embed.dtype))
+
+    def compile_blocks(self, compiler: Callable[[Any], Any]) -> None:
+        for block in self.blocks:
+            block.add_branches = compiler(_add_branches)
 
     def _encode_some(self, tokens: Tensor) -> Tensor:
         """The blocks see a random choice of each image's tokens; `mask_token` fills the gaps."""

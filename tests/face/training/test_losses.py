@@ -1,12 +1,14 @@
 """The head's options, as the job passes them on and resumes with them."""
 
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mpsoftmax import cli
+from mpsoftmax.core.checkpoint import Checkpoint
 from mpsoftmax.face.training.recipe import FaceJob
 from mpsoftmax.face.trunks.torch import Trunk
 from tests.face.training import runs
@@ -40,3 +42,29 @@ def test_sub_centres_and_a_running_value_resume(tiny, train, refusal, monkeypatc
     assert "its sub_centers is 2, and this run's is 3" in refusal("--resume run --sub-centers 3")
     train("--resume run")
     runs.assert_same_run("run", "whole")
+
+
+def test_bfloat16_class_weights_pick_pytorch_and_resume(tiny, train, monkeypatch):
+    flags = "--weight-dtype bfloat16 --sample-rate 0.9"
+    assert train(f"{flags} --output whole")["framework"] == "torch"
+    with monkeypatch.context() as patch:
+        patch.setattr(FaceJob, "learning_rate", runs.signalling(signal.SIGTERM, 2))
+        assert cli.main([*tiny, *flags.split(), "--output", "run"]) == 128 + signal.SIGTERM
+    train("--resume run")
+    runs.assert_same_run("run", "whole")
+    for steps, dtype in ((5, "float32"), (6, "bfloat16")):
+        train(f"--resume run --steps {steps} --schedule step --weight-dtype {dtype}")
+        weight = torch.tensor(Checkpoint(Path("run/last/head"), "head").whole("weight"))
+        assert torch.equal(weight, weight.bfloat16().float()) == (dtype == "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--framework gluon", "framework is gluon"),
+        ("--trunk tests.face.trunks.own_gluon:network", "own_gluon:network is for MXNet"),
+    ],
+)
+def test_gluon_refuses_bfloat16_class_weights(refusal, flags, reason):
+    line = refusal(f"--weight-dtype bfloat16 {flags}")
+    assert "weight_dtype bfloat16 is for PyTorch" in line and reason in line
