@@ -104,7 +104,10 @@ class TorchLearner:
         tensor = torch.from_numpy(array)
         if self.device.type == "cpu":
             return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+        # NumPy copies on this thread. PyTorch's threads would compete with the loader's workers.
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        np.copyto(pinned.numpy(), array)
+        return pinned.to(self.device, non_blocking=True)
 
     def step(self, batches: Sequence[Any], lr: float) -> Callable[[], Outcome]:
         if self._rehearses:

@@ -14,6 +14,7 @@ from mpsoftmax.face import orl
 from mpsoftmax.face.data import Batch, Dataset, Loader, decode_image, from_arrays, open_dataset
 from mpsoftmax.face.training.augment import AUGMENTS
 from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.face.training.read_ahead import read_ahead
 from mpsoftmax.face.trunks.model import Embed
 from mpsoftmax.face.verification.pairs import Pairs, read_pairs
 from mpsoftmax.face.verification.protocol import all_pairs_accuracy, verify
@@ -108,6 +109,7 @@ class Feed:
         self._rows = rows[devices.rank]
         self._accumulate = config.accumulate
         spare_cores = min(devices.cores - 1, MAX_DEFAULT_WORKERS) if devices.on_gpu else 0
+        self._workers = spare_cores if config.workers is None else config.workers
         self.loader = Loader(
             dataset,
             rows,
@@ -117,12 +119,17 @@ class Feed:
             world_size=devices.world_size,
             drop_last=len(dataset) >= config.batch_size,
             augment=AUGMENTS[config.augment],
-            workers=spare_cores if config.workers is None else config.workers,
+            workers=self._workers,
             max_damaged=config.max_damaged,
         )
 
     def steps(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
         """The batches of each step from `start` to `stop - 1`."""
+        steps = self._steps(start, stop)
+        # Copying a batch out of the workers' memory takes milliseconds that a fast GPU lacks.
+        return read_ahead(steps) if self._workers else steps
+
+    def _steps(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
         step: list[Batch] = []
         sound = None
         first = start * self._accumulate
