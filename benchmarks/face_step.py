@@ -78,8 +78,9 @@ def measure(name: str, step: Callable[[], None], args: argparse.Namespace) -> di
         "slowest": round(min(rates), 1),
         "fastest": round(max(rates), 1),
         "host_ms": round(1000 * statistics.median(host_seconds() for _ in range(HOST_STEPS)), 1),
-        # Reserved, since the memory that CUDA graphs work in does not count as allocated.
-        "peak_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1) if ON_GPU else None,
+        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if ON_GPU else None,
+        # The memory that CUDA graphs work in counts only as reserved.
+        "reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1) if ON_GPU else None,
         "warm_up_seconds": round(warm_up, 1),
     }
     print(json.dumps(row), flush=True)
@@ -164,7 +165,7 @@ def main() -> None:
     parser.add_argument("--insightface", type=Path, default=Path("peers/insightface"))
     parts = ["insightface", "eager", "compiled"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--steps", type=int, default=30, help="in a round, and in the warm-up")
+    parser.add_argument("--steps", type=int, default=15, help="in a round, and in the warm-up")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, help="keep the results here, as JSON")
     args = parser.parse_args()
