@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,16 +25,23 @@ _LOOKUP_MODE = 64
 
 
 class ShardedEmbedding(torch.nn.Module):
-    """Looks (...) tokens up in `head`'s shards and returns float32 (..., D). Every rank calls it.
+    """Looks (...) tokens up in `head`'s shards and returns (..., D) vectors. Every rank calls it.
 
-    It has no parameters of its own: move, save and optimize the head.
+    It has no parameters of its own: move, save and optimize the head. The vectors have the type
+    `dtype`, which changes when the trunk is cast, as an `Embedding`'s does.
     """
 
-    def __init__(self, head: ShardedSoftmaxHead) -> None:
+    # For one that was pickled by version 0.1.0.
+    dtype = torch.float32
+
+    def __init__(self, head: ShardedSoftmaxHead, *, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         if not isinstance(head, ShardedSoftmaxHead):
             raise TypeError(f"head must be a ShardedSoftmaxHead, not a {type(head).__name__}")
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be one of torch's floating-point types, not {dtype!r}")
         check_tied(head._options)
+        self.dtype = dtype
         # Not a child, so that a trunk that holds this module can go inside DDP.
         self.__dict__["_head"] = head
 
@@ -46,6 +54,10 @@ class ShardedEmbedding(torch.nn.Module):
                 "weights: copy or average one module that holds both the trunk and the head"
             )
         return head
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedEmbedding:
         """The copy does not keep its head alive. A head that is part of no model would go stale."""
@@ -72,9 +84,10 @@ class ShardedEmbedding(torch.nn.Module):
         whole = head._agree(describe, may_be_fixed=False)
         shape = (*tokens.shape, head.in_features)
         if not any(whole.sizes):
-            return head.weight.new_empty(shape, dtype=torch.float32)
+            return head.weight.new_empty(shape, dtype=self.dtype)
         with head._ranks.failures:
-            return _look_up(head, batch.widened(tokens, whole), whole, learning).reshape(shape)
+            vectors = _look_up(head, batch.widened(tokens, whole), whole, learning)
+        return vectors.reshape(shape).to(self.dtype)
 
 
 def _look_up(

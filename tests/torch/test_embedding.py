@@ -46,3 +46,18 @@ def test_a_large_backward_pass_is_exact_and_repeats_bit_for_bit(equal):
 def test_a_bad_token_is_named():
     with pytest.raises(ValueError, match="token 9 in row 1"):
         ShardedEmbedding(ShardedSoftmaxHead(9, 4))(torch.tensor([3, 9]))
+
+
+@pytest.mark.parametrize("cast_later", [False, True])
+def test_a_bfloat16_trunk_equals_one_with_a_plain_embedding(cast_later):
+    head, tokens = ShardedSoftmaxHead(9, 4, device=DEVICE), on_device([3, 8, 3])
+    plain = torch.nn.Embedding.from_pretrained(head.weight.detach().clone(), freeze=False)
+    layer = torch.nn.Linear(4, 4, device=DEVICE, dtype=torch.bfloat16)
+    if cast_later:
+        trunk = torch.nn.Sequential(ShardedEmbedding(head), layer).bfloat16().to(DEVICE)
+    else:
+        trunk = torch.nn.Sequential(ShardedEmbedding(head, dtype=torch.bfloat16), layer)
+    found, expected = trunk(tokens), layer(plain(tokens).bfloat16())
+    (found + expected).square().sum().backward()
+    assert torch.equal(found, expected) and trunk(tokens[:0]).dtype == torch.bfloat16
+    assert_close(head.weight.grad, plain.weight.grad)
