@@ -24,7 +24,7 @@ def real_number(
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
-    if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
+    if not (abs(number) < math.inf and low <= number <= high) or (above and number == low):
         interval = f"{'(' if above else '['}{low:g}, {high:g}]"
         raise ValueError(f"{name} must be finite and in {interval}, not {value}")
     return number

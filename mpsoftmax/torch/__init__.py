@@ -12,6 +12,7 @@ from mpsoftmax.torch.clip import clip_grad_norm_
 from mpsoftmax.torch.embedding import ShardedEmbedding
 from mpsoftmax.torch.guard import StepGuard
 from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.linear_loss.function import linear_cross_entropy
 from mpsoftmax.torch.optim import ShardAdamW, ShardSGD
 from mpsoftmax.torch.states import load_optimizer, save_optimizer
 from mpsoftmax.torch.wrappers import keep_sharded
@@ -30,6 +31,7 @@ __all__ = [
     "StepGuard",
     "clip_grad_norm_",
     "keep_sharded",
+    "linear_cross_entropy",
     "load_optimizer",
     "save_optimizer",
 ]

@@ -13,6 +13,13 @@ from mpsoftmax.engines.triton.whole_rows import inverse_root
 _FLOOR, _ROWS = tl.constexpr(FLOOR), tl.constexpr(128)
 
 
+@triton.jit
+def softplus_and_slope(gap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    small = tl.exp(-tl.abs(gap))
+    log1p = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return tl.maximum(gap, 0.0) + log1p, tl.where(gap > 0, 1.0, small) / (1 + small)
+
+
 @triton.jit(do_not_specialize=["shards", "batch"])
 def _loss(
     arrays: tl.tuple, margin: tl.tuple, scale: tl.tensor, shards: tl.tensor, batch: tl.tensor
@@ -35,10 +42,9 @@ def _loss(
     ratio = inverse_root(sine_squared) * margin.sin_m
     turned = (cosine * margin.cos_m - sine_squared * ratio) * scale
     gap = others - tl.where(applies, turned, raw - margin.drop * scale)
-    small = tl.exp(-tl.abs(gap))
-    log1p = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    miss = tl.where(gap > 0, 1.0, small) / (1 + small) * counted
-    tl.store(losses + rows, (tl.maximum(gap, 0.0) + log1p) * counted, real)
+    loss, miss = softplus_and_slope(gap)
+    miss *= counted
+    tl.store(losses + rows, loss * counted, real)
     tl.store(all_others + rows, others, real)
     tl.store(slopes + rows * 2, -miss * tl.where(applies, cosine * ratio + margin.cos_m, 1.0), real)
     tl.store(slopes + rows * 2 + 1, miss, real)

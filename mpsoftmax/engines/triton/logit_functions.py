@@ -24,7 +24,7 @@ def function_of(forward: ForwardPass) -> tuple[int, float]:
 
 
 @triton.jit
-def _tanh(u: tl.tensor) -> tl.tensor:
+def tanh(u: tl.tensor) -> tl.tensor:
     """Near 0 the quotient would lose its digits, so there it is the series."""
     square = u * u
     series = u * (1 - square * (1 / 3 - square * (2 / 15)))
@@ -38,7 +38,7 @@ def apply_function(
     """The new logits and their slopes. Minus infinity stays, with a finite slope."""
     slopes = 1.0
     if FUNCTION == _SOFTCAP:
-        ratio = _tanh(logits * (1 / arrays.limit))
+        ratio = tanh(logits * (1 / arrays.limit))
         slopes = 1 - ratio * ratio
         logits = tl.where(logits == _MINUS_INFINITY, logits, ratio * arrays.limit)
     elif FUNCTION == _FILTER:

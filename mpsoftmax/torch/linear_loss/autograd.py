@@ -1,0 +1,112 @@
+"""The chunks' loop as one operator, which `torch.compile` leaves whole, and its backward pass."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsoftmax.torch.linear_loss import chunks, labels
+from mpsoftmax.torch.linear_loss.records import Inputs, Results, Settings
+
+# The fields of `Inputs`, two arguments of `losses_and_gradients`, and the fields of `Settings`.
+_SCHEMA = """(
+    Tensor x, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weights,
+    Tensor? upstream, bool[] wanted,
+    ScalarType dtype, int ignore_index, float label_smoothing, float? softcap, float z_loss,
+    SymInt num_classes, str? group_name
+) -> Tensor[]"""
+
+
+def _gradient_dtype(weight: Tensor) -> torch.dtype:
+    """A float16 gradient would underflow here, before the loss scale has multiplied it."""
+    return torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
+
+
+def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+@torch.library.custom_op("mpsoftmax::linear_cross_entropy", mutates_args=(), schema=_SCHEMA)
+def _operator(*arguments: Any) -> list[Tensor]:
+    """The losses, followed by the wanted gradients."""
+    inputs, (upstream, wanted) = Inputs(*arguments[:5]), arguments[5:7]
+    with _on_device(inputs.x), torch.autocast(inputs.x.device.type, enabled=False):
+        out = chunks.losses_and_gradients(inputs, upstream, wanted, Settings(*arguments[7:]))
+    if out.weight is not None:
+        out = out._replace(weight=out.weight.to(_gradient_dtype(inputs.weight)))
+    return [array for array in out if array is not None]
+
+
+@_operator.register_fake
+def _shapes(*arguments: Any) -> list[Tensor]:
+    inputs, wanted = Inputs(*arguments[:5]), arguments[6]
+    out = Results.empty(inputs, wanted, _gradient_dtype(inputs.weight))
+    return [array for array in out if array is not None]
+
+
+def reduced_loss(inputs: Inputs, reduction: str, settings: Settings) -> Tensor:
+    learning = torch.is_grad_enabled()
+    arrays = (inputs.x, inputs.weight, inputs.bias)
+    wanted = [learning and array is not None and array.requires_grad for array in arrays]
+    return _Loss.apply(*inputs, reduction, wanted, settings)
+
+
+class _Loss(torch.autograd.Function):
+    """For a mean or a sum, the forward pass computes the gradients and the backward scales them.
+
+    Otherwise, and on a second backward pass, the loop runs again with the derivatives then known.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        inputs, (reduction, wanted, settings) = Inputs(*arguments[:5]), arguments[5:]
+        divisor = labels.divisor(inputs, reduction, settings.ignore_index)
+        early = reduction != "none" and any(wanted)
+        upstream = divisor.reciprocal().expand(inputs.labels.shape) if early else None
+        wanted_now = [early and each for each in wanted]
+        losses, *gradients = _operator(*inputs, upstream, wanted_now, *settings)
+        ctx.save_for_backward(*inputs, divisor, *gradients)
+        ctx.wanted, ctx.settings, ctx.has_gradients = wanted, settings, early
+        return losses if reduction == "none" else losses.sum() / divisor
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        compiling, saved = torch.compiler.is_compiling(), ctx.saved_tensors
+        if not compiling and torch.is_grad_enabled():
+            raise RuntimeError(
+                "linear_cross_entropy has no second derivative, so create_graph=True cannot pass "
+                "through it"
+            )
+        inputs, divisor, gradients = Inputs(*saved[:5]), saved[5], saved[6:]
+        dtypes = [array.dtype for array, wanted in zip(saved, ctx.wanted) if wanted]
+        if not ctx.has_gradients:
+            upstream = (upstream / divisor).expand(inputs.labels.shape)
+            gradients = _operator(*inputs, upstream, ctx.wanted, *ctx.settings)[1:]
+        elif compiling:
+            gradients = [gradient.float() * upstream for gradient in gradients]
+        else:
+            ctx.has_gradients = False
+            gradients = [_scaled(array, upstream, dtype) for array, dtype in zip(gradients, dtypes)]
+        found = [gradient.to(dtype) for gradient, dtype in zip(gradients, dtypes)]
+        return (*(found.pop(0) if wanted else None for wanted in ctx.wanted), *[None] * 5)
+
+
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In place if the type stays, since the weight's gradient is as large as the weight."""
+    # With a dimension, the factor is not rounded to a 16-bit gradient's type.
+    factor = factor.reshape(1)
+    if gradient.dtype != dtype:
+        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+    # `data` leaves the saved tensor's version alone, which a second backward pass would check.
+    gradient = gradient.data
+    if chunks.engine_for(gradient.device, gradient.numel()) != "triton":
+        return gradient.mul_(factor)
+    from mpsoftmax.engines.triton.chunk_rows import scale
+
+    with _on_device(gradient):
+        scale(gradient, factor)
+    return gradient

@@ -1,0 +1,133 @@
+"""The public function and the checks of its arguments."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from mpsoftmax.core.checks import one_of, real_number, whole_number
+from mpsoftmax.torch.linear_loss.autograd import reduced_loss
+from mpsoftmax.torch.linear_loss.class_parallel import local_inputs
+from mpsoftmax.torch.linear_loss.labels import divisor
+from mpsoftmax.torch.linear_loss.records import Inputs, Settings
+
+_NAMES = ("input", "linear_weight", "linear_bias", "target", "weight")
+_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target)` without all the logits.
+
+    `input` is (..., D), `linear_weight` (C, D), and `target` (...) class indices. `weight` has a
+    weight for each class. With `softcap`, each logit z becomes `softcap * tanh(z / softcap)`.
+    `z_loss` times the squared log-sum-exp is added to each row's loss. The result is float32.
+
+    If `linear_weight` is a DTensor sharded by rows, every rank passes the same batch and computes
+    its own classes. The ranks all-gather two numbers a row, and all-reduce the input's gradient.
+
+    >>> x, matrix = torch.zeros(3, 8), torch.randn(100, 8)
+    >>> linear_cross_entropy(x, matrix, torch.tensor([5, -100, 7]), reduction="none")
+    tensor([4.6052, 0.0000, 4.6052])
+    """
+    inputs, group_name = Inputs(input, linear_weight, linear_bias, target, weight), None
+    _check_types(inputs)
+    _check_shapes(inputs)
+    one_of("reduction", reduction, ("mean", "sum", "none"))
+    if softcap is not None and label_smoothing:
+        raise ValueError(f"label_smoothing is not supported with softcap={softcap}")
+    if isinstance(linear_weight, DTensor):
+        inputs, group_name = local_inputs(inputs)
+    settings = Settings(
+        _product_dtype(inputs),
+        -100 if ignore_index is None else whole_number("ignore_index", ignore_index),
+        real_number("label_smoothing", label_smoothing, 0, 1),
+        None if softcap is None else real_number("softcap", softcap, 0, above=True),
+        real_number("z_loss", z_loss, 0),
+        linear_weight.shape[0],
+        group_name,
+    )
+    x, matrix, bias, labels, class_weights = inputs
+    x, labels = x.reshape(-1, x.shape[-1]), labels.reshape(-1).long()
+    compute = reduced_loss if matrix.ndim == 2 else _loss_of_several_layers
+    loss = compute(Inputs(x, matrix, bias, labels, class_weights), reduction, settings)
+    loss = loss.view(target.shape) if reduction == "none" else loss
+    if isinstance(input, DTensor):
+        return DTensor.from_local(loss, input.device_mesh, [Replicate()])
+    return loss
+
+
+def _loss_of_several_layers(inputs: Inputs, reduction: str, settings: Settings) -> Tensor:
+    """PyTorch's K-dimensional loss: a (C, ..., D) weight has a layer for each of a row's labels."""
+    x, weight, bias, labels, class_weights = inputs
+    layers = weight.flatten(1, -2).unbind(1)
+    biases = [None] * len(layers) if bias is None else bias.flatten(1).unbind(1)
+    parts = [
+        reduced_loss(Inputs(x, *layer, class_weights), "none", settings)
+        for layer in zip(layers, biases, labels.view(-1, len(layers)).unbind(1))
+    ]
+    losses = torch.stack(parts, 1)
+    if reduction == "none":
+        return losses
+    return losses.sum() / divisor(inputs, reduction, settings.ignore_index)
+
+
+def _check_types(inputs: Inputs) -> None:
+    x, weight, _, labels, class_weights = inputs
+    for name, array in zip(_NAMES, inputs):
+        if array is None and name in ("linear_bias", "weight"):
+            continue
+        if not isinstance(array, Tensor):
+            raise TypeError(f"{name} must be a tensor, not a {type(array).__name__}")
+        if array.device != x.device:
+            raise ValueError(f"{name} is on {array.device}, but input is on {x.device}")
+        if isinstance(array, DTensor) and not isinstance(weight, DTensor):
+            raise TypeError(f"{name} is a DTensor, so linear_weight must be one too")
+        if name != "target" and array.dtype not in _FLOAT_TYPES:
+            raise TypeError(f"{name} must be float32, bfloat16 or float16, not {array.dtype}")
+    if labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool:
+        raise TypeError(f"target must hold class indices, as integers, not {labels.dtype}")
+    if class_weights is not None and class_weights.requires_grad and torch.is_grad_enabled():
+        raise ValueError("the loss has no gradient for the classes' weight: detach it")
+
+
+def _check_shapes(inputs: Inputs) -> None:
+    x, weight = inputs.x, inputs.weight
+    if weight.ndim < 2 or weight.numel() == 0:
+        raise ValueError(f"linear_weight must be (classes, width), not {tuple(weight.shape)}")
+    shapes = (
+        (*x.shape[:-1], weight.shape[-1]),
+        weight.shape,
+        weight.shape[:-1],
+        (*x.shape[:-1], *weight.shape[1:-1]),
+        weight.shape[:1],
+    )
+    for name, array, shape in zip(_NAMES, inputs, shapes):
+        if array is not None and array.shape != shape:
+            raise ValueError(
+                f"{name} must have shape {tuple(shape)}, not {tuple(array.shape)}, for an input "
+                f"of {tuple(x.shape)} and a linear_weight of {tuple(weight.shape)}"
+            )
+
+
+def _product_dtype(inputs: Inputs) -> torch.dtype:
+    x, weight = inputs.x, inputs.weight
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    if x.dtype != weight.dtype:
+        raise TypeError(
+            f"input is {x.dtype} and linear_weight is {weight.dtype}: cast one, or use autocast"
+        )
+    return x.dtype
