@@ -1,90 +1,86 @@
-"""With the head as its output layer, does distilgpt2 have its own loss and gradients?
+"""Does `Trainer` fine-tune a real model to the same losses with `fuse_loss` as without?
 
-    pip install transformers
+    pip install ".[huggingface,text]" accelerate
     python -m benchmarks.distilgpt2
+    torchrun --standalone --nproc-per-node 2 -m benchmarks.distilgpt2
 
-The model is downloaded by name. The head takes the place of `lm_head`, and a `ShardedEmbedding`
-that of the token embedding, so the weights stay tied. The batch is padded, as real ones are.
-The reference is the unchanged model in float64: in float32 its own rounding is the larger error.
+The model is downloaded by name, and trained on the CPU in float32, on padded sentences of Penn
+Treebank. The saved model is then loaded as a stock one, and scored on other sentences.
 """
 
 import argparse
-import copy
 import json
+import tempfile
 
 import torch
 import transformers
+import treebank
 
-from mpsoftmax.torch import ShardedEmbedding, ShardedSoftmaxHead
+from mpsoftmax.huggingface import fuse_loss
 
 ALLOWED = 1e-4
-PADDING = -100
-TEXTS = [
-    "The ferry leaves the harbour at seven, and reaches the island before the shops open.",
-    "Split the last layer over the devices, and add up what each of them found.",
-    "It rained.",
-    "A vocabulary of fifty thousand words needs a matrix with as many rows, one for each word.",
-]
 
 
-def own_pass(model, tokens, mask, labels):
-    # Given the labels, the model would round its logits to float32.
-    logits = model(tokens, attention_mask=mask).logits
-    loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-    loss.backward()
-    return loss.detach(), {name: p.grad for name, p in model.transformer.named_parameters()}
+def sentences(tokenizer, split: str, count: int) -> list[dict]:
+    lines = treebank.penn[split].splitlines()[2 : 2 + count]
+    return [tokenizer(line.strip()) for line in lines]
 
 
-def sharded_pass(trunk, tokens, mask, labels):
-    head = ShardedSoftmaxHead(*trunk.wte.weight.shape, ignore_index=PADDING)
-    head.set_weight(trunk.wte.weight)
-    trunk.wte = ShardedEmbedding(head)
-    hidden = trunk(tokens, attention_mask=mask).last_hidden_state
-    loss = head(hidden[:, :-1], labels[:, 1:])
-    loss.backward()
-    gradients = {name: p.grad for name, p in trunk.named_parameters()}
-    return loss.detach(), {**gradients, "wte.weight": head.weight.grad}
+def fine_tune(name: str, steps: int, fused: bool, folder: str) -> dict:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    held_out = collate(sentences(tokenizer, "valid", 8))
 
+    def load(source: str):
+        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
-def relative_error(ours, theirs):
-    return float((ours.double() - theirs.double()).norm() / theirs.double().norm())
+    @torch.no_grad()
+    def score(model) -> float:
+        return float(model.eval()(**held_out).loss)
 
-
-def errors(result, reference):
-    (loss, gradients), (exact_loss, exact) = result, reference
-    each = {name: relative_error(gradients[name], exact[name]) for name in exact}
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=steps,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+        report_to="none",
+    )
+    model, data = load(name), sentences(tokenizer, "train", 1000)
+    before = score(model)
+    trainer = transformers.Trainer(fuse_loss(model) if fused else model, arguments, collate, data)
+    trainer.train()
+    trainer.save_model()
+    if not trainer.is_world_process_zero():
+        return {}
     return {
-        "loss": relative_error(loss, exact_loss),
-        "tied_weight_gradient": each["wte.weight"],
-        "worst_gradient": float(torch.tensor(list(each.values())).max()),  # This max keeps a NaN.
+        "processes": arguments.world_size,
+        "losses": [row["loss"] for row in trainer.state.log_history[:steps]],
+        "held_out": {"before": before, "after": score(model), "reloaded": score(load(folder))},
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 model")
-    name = parser.parse_args().model
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
-    tokens, mask = batch["input_ids"], batch["attention_mask"]
-    labels = tokens.masked_fill(mask == 0, PADDING)
-
-    # Without dropout, so that all passes compute the same function.
-    model = transformers.GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32).eval()
-    sharded = sharded_pass(copy.deepcopy(model.transformer), tokens, mask, labels)
-    reference = own_pass(copy.deepcopy(model).double(), tokens, mask, labels)
-    results = {
-        "model": name,
-        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
-        "loss": float(sharded[0]),
-        "gradients": len(reference[1]),
-        "errors_with_the_head": errors(sharded, reference),
-        "errors_of_the_model_in_float32": errors(own_pass(model, tokens, mask, labels), reference),
-    }
-    print(json.dumps(results, indent=2))
-    if not all(error < ALLOWED for error in results["errors_with_the_head"].values()):
-        raise SystemExit(f"the relative error is not below {ALLOWED}")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--steps", type=int, default=10)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        stock, fused = (fine_tune(args.model, args.steps, f, folder) for f in (False, True))
+    if not fused:
+        return
+    found, expected = (
+        torch.tensor([*r["losses"], *r["held_out"].values()]) for r in (fused, stock)
+    )
+    worst = float((found / expected - 1).abs().max())
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    results = {"model": args.model, **versions, "stock": stock, "fused": fused}
+    print(json.dumps(results | {"worst_difference": worst}))
+    if not worst < ALLOWED:
+        raise SystemExit(f"the losses differ by more than {ALLOWED}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,11 @@ def _cosines(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 
 def exact(
-    x: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor, margin: bool | str = True
+    x: torch.Tensor,
+    labels: torch.Tensor,
+    weight: torch.Tensor,
+    margin: bool | str = True,
+    softcap: float | None = None,
 ) -> Exact:
     """ArcFace, no margin, or the first step of "filtered", "curricular" or "magface"."""
     x = x.detach().double().requires_grad_()
@@ -57,6 +61,8 @@ def exact(
         here = ((labels >= start) & (labels < stop)).nonzero()[:, 0]
         targets = (here, labels[here] - start)
         logits = with_margin(_cosines(x, rows), targets) if margin else x @ rows.T
+        if softcap is not None:
+            logits = softcap * torch.tanh(logits / softcap)
         return rows, logits, logits[targets].sum()
 
     with torch.no_grad():

@@ -3,109 +3,168 @@
     pip install liger-kernel cut-cross-entropy
     python -m benchmarks.vocabulary --output benchmarks/results/vocabulary.json
 
-The peers get bfloat16 weights and return bfloat16 gradients. Ours reads and writes float32.
+All get bfloat16 weights and return bfloat16 gradients, except that the heads' are float32.
 """
 
 import argparse
+import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
 from benchmarks import timing
 from benchmarks.exact import CHUNK, exact
-from mpsoftmax.torch import ShardedSoftmaxHead
+from mpsoftmax.torch import ShardedSoftmaxHead, linear_cross_entropy
 
-BATCH, WIDTH, CLASSES = 8192, 2048, 131_072
-
-
-def eager(x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return functional.cross_entropy((x @ weight.T).float(), labels)
+WIDTH, CLASSES = 2048, 131_072
 
 
-def liger(x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+class Case(NamedTuple):
+    batch: int = 8192
+    ignored: float = 0.0
+    softcap: float | None = None
+    # Of the logits. 3 gives the peaked softmax of a model in training.
+    deviation: float = 3.0
+
+
+CASES = {
+    "default": Case(),
+    "half ignored": Case(ignored=0.5),
+    "softcap": Case(softcap=30.0),
+    "small batch": Case(batch=1024),
+    "large logits": Case(deviation=10.0),
+}
+
+
+def eager(x, weight, labels, softcap=None) -> torch.Tensor:
+    logits = (x @ weight.T).float()
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    return functional.cross_entropy(logits, labels)
+
+
+def liger(x, weight, labels, softcap=None) -> torch.Tensor:
     from liger_kernel.transformers.fused_linear_cross_entropy import (
         LigerFusedLinearCrossEntropyLoss,
     )
 
-    return LigerFusedLinearCrossEntropyLoss()(weight, x, labels)
+    return LigerFusedLinearCrossEntropyLoss(softcap=softcap)(weight, x, labels)
 
 
-def cut(x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, **options) -> torch.Tensor:
-    from cut_cross_entropy import linear_cross_entropy
+def cut(x, weight, labels, softcap=None) -> torch.Tensor:
+    import cut_cross_entropy
 
-    return linear_cross_entropy(x, weight, labels, **options)
-
-
-def peer(function: Callable, values: torch.Tensor) -> tuple[torch.Tensor, Callable]:
-    weight = values.cuda().requires_grad_()
-    return weight, lambda x, labels: function(x, weight, labels)
+    return cut_cross_entropy.linear_cross_entropy(x, weight, labels, softcap=softcap)
 
 
-def ours(values: torch.Tensor, **options) -> tuple[torch.Tensor, Callable]:
-    head = ShardedSoftmaxHead(CLASSES, WIDTH, device="meta", **options).to_empty(device="cuda")
-    head.weight.detach().copy_(values.cuda())
-    return head.weight, head
+def pytorch_chunked(x, weight, labels, softcap=None) -> torch.Tensor:
+    options = torch.nn.LinearCrossEntropyOptions()
+    return functional.linear_cross_entropy(x, weight, labels, options=options)
 
 
-CONTENDERS = {
-    "mpsoftmax": ours,
-    "mpsoftmax, memory_budget=0": partial(ours, memory_budget=0),
-    "eager PyTorch": partial(peer, eager),
-    "torch.compile": lambda values: peer(torch.compile(eager), values),
-    "Liger": partial(peer, liger),
-    "cut-cross-entropy": partial(peer, cut),
-    "cut-cross-entropy, no filter": partial(peer, partial(cut, filter_eps=None)),
+def per_token(x, weight, labels, softcap=None) -> torch.Tensor:
+    return linear_cross_entropy(x, weight, labels, reduction="none").mean()
+
+
+def function(loss: Callable, values: torch.Tensor, case: Case) -> tuple[torch.Tensor, Callable]:
+    weight = values.detach().requires_grad_()
+    return weight, lambda x, labels: loss(x, weight, labels, softcap=case.softcap)
+
+
+def head(values: torch.Tensor, case: Case, **options) -> tuple[torch.Tensor, Callable]:
+    made = ShardedSoftmaxHead(*values.shape, device="meta", **options).to_empty(device="cuda")
+    made.weight.detach().copy_(values)
+    return made.weight, made
+
+
+IN_EVERY_CASE = {
+    "mpsoftmax": partial(function, linear_cross_entropy),
+    "torch.compile": partial(function, torch.compile(eager, dynamic=False)),
+    "Liger": partial(function, liger),
+    "cut-cross-entropy": partial(function, cut),
 }
+CONTENDERS = IN_EVERY_CASE | {
+    "mpsoftmax, per token": partial(function, per_token),
+    "mpsoftmax head": head,
+    "mpsoftmax head, memory_budget=0": partial(head, memory_budget=0),
+    "eager PyTorch": partial(function, eager),
+}
+if hasattr(functional, "linear_cross_entropy"):
+    CONTENDERS["PyTorch's linear_cross_entropy"] = partial(function, pytorch_chunked)
 
 
-def measure(name: str, x, labels, values, expected) -> dict:
-    weight, loss_of = CONTENDERS[name](values)
+@cache
+def problem(case: Case) -> tuple[torch.Tensor, ...]:
+    """The inputs, the labels and the weight."""
+    torch.manual_seed(0)
+    x = torch.randn(case.batch, WIDTH, device="cuda").bfloat16()
+    labels = torch.randint(CLASSES, (case.batch,), device="cuda")
+    labels[torch.rand(case.batch, device="cuda") < case.ignored] = -100
+    values = torch.randn(CLASSES, WIDTH, device="cuda") * (case.deviation / WIDTH**0.5)
+    return x, labels, values.bfloat16()
 
-    def step() -> torch.Tensor:
+
+@cache
+def expected(case: Case) -> tuple[torch.Tensor, ...]:
+    x, labels, values = problem(case)
+    counted = labels >= 0
+    found = exact(x[counted], labels[counted], values, margin=False, softcap=case.softcap)
+    x_gradient = found.x_gradient.new_zeros(x.shape).index_put((counted,), found.x_gradient)
+    return found._replace(x_gradient=x_gradient)
+
+
+def prepare(name: str, case: Case) -> Callable[[], tuple[torch.Tensor, ...]]:
+    """A step that returns the loss and both gradients."""
+    x, labels, values = problem(case)
+    x, (weight, loss_of) = x.detach().requires_grad_(), CONTENDERS[name](values, case)
+
+    def step() -> tuple[torch.Tensor, ...]:
         x.grad = weight.grad = None
         loss = loss_of(x, labels)
         loss.backward()
-        return loss.detach()
+        return loss.detach(), x.grad, weight.grad
 
-    found = (step(), x.grad, weight.grad[-CHUNK:])
-    errors = [timing.relative_error(a, b.cuda()) for a, b in zip(found, expected)]
-    if "mpsoftmax" in name and max(errors) > 5e-3:
+    return step
+
+
+def measure(name: str, case: Case) -> dict:
+    wanted, step = expected(case), prepare(name, case)
+    found = step()
+    errors = list(map(timing.relative_error, (*found[:2], found[2][-CHUNK:]), wanted))
+    if "mpsoftmax" in name and not all(error < 5e-3 for error in errors):
         raise SystemExit(f"wrong result: errors {errors}")
     del found
-    timing.free_memory()
+    held_gib = torch.cuda.memory_allocated() / 2**30
     row = timing.time_steps(step)
-    row["workspace_gib"] = round(row["peak_gib"] - 2 * (x.nbytes + weight.nbytes) / 2**30, 3)
-    return {**row, "errors": errors}
+    workspace_gib = round(row.pop("peak_gib") - held_gib, 3)
+    return row | {"workspace_gib": workspace_gib, "errors": errors}
+
+
+def bare(case: Case) -> dict:
+    return timing.time_steps(timing.bare_products(case.batch, CLASSES, WIDTH))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--only", default="", help="contenders whose name has this text")
+    parser.add_argument("--only", default="", help="a regular expression for 'case: contender'")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--output", type=Path, help="JSON file for the figures")
     args = parser.parse_args()
 
-    torch.manual_seed(0)
-    x = torch.randn(BATCH, WIDTH, device="cuda").bfloat16().requires_grad_()
-    labels = torch.randint(CLASSES, (BATCH,), device="cuda")
-    # Logits with a deviation of 3 give the peaked softmax of a model in training.
-    values = (torch.randn(CLASSES, WIDTH, device="cuda") * 3 / WIDTH**0.5).bfloat16()
-    expected, values = [a.cpu() for a in exact(x, labels, values, margin=False)], values.cpu()
-    results = timing.Results(
-        args.output, batch=BATCH, width=WIDTH, classes=CLASSES, rounds=args.rounds
-    )
-    bare = partial(timing.bare_products, BATCH, CLASSES, WIDTH)
-    runs = {"three bare products": lambda: timing.time_steps(bare())}
-    for name in CONTENDERS:
-        if args.only in name:
-            runs[name] = partial(measure, name, x, labels, values, expected)
-    for name, row in timing.in_rounds(runs, args.rounds).items():
-        results.add(head=name, **row)
+    results = timing.Results(args.output, width=WIDTH, classes=CLASSES)
+    for title, case in CASES.items():
+        names = CONTENDERS if title == "default" else IN_EVERY_CASE
+        runs = {"bare products": partial(bare, case)}
+        runs |= {name: partial(measure, name, case) for name in names}
+        runs = {name: run for name, run in runs.items() if re.search(args.only, f"{title}: {name}")}
+        for name, row in timing.in_rounds(runs, args.rounds).items():
+            results.add(case=title, contender=name, rounds=args.rounds, **row)
 
 
 if __name__ == "__main__":
