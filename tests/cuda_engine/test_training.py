@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 
 from tests.gluon.harness import (
     ShardedEmbedding,
@@ -125,6 +126,13 @@ def test_programs(step, devices, short_blocks):
     assert_engines_agree(step, devices(2), **(ARCFACE if "edited" in step.__name__ else BIAS))
 
 
+def test_two_calls_whose_blocks_differ(devices, monkeypatch):
+    """The call of eight rows takes 16 classes at a time, and that of two takes 24."""
+    monkeypatch.setattr("mpsoftmax.engines.cuda.blocks.CLASS_MULTIPLE", 8)
+    monkeypatch.setattr("mpsoftmax.engines.cuda.blocks.WORKSPACE_BYTES", 4416)
+    assert_engines_agree(two_calls, devices(1), **BIAS)
+
+
 @pytest.mark.parametrize("step", [plain, clipped, accumulated, tied, gradient_edited])
 def test_sampled_programs(step, devices, short_blocks):
     assert_engines_agree(step, devices(1), sample_rate=0.5, **BIAS)
@@ -188,6 +196,16 @@ def test_what_it_lacks_is_refused_by_name_or_left_to_the_native_engine(devices):
     assert ShardedSoftmaxHead(9, 16, devices(1), **options).engine == "native"
     with pytest.raises(ValueError, match="it has no sub_centers"):
         ShardedSoftmaxHead(9, 16, devices(1), engine="cuda", **options)
+
+
+def test_pytorch_and_the_symbol_form_refuse_it(devices):
+    from mpsoftmax.torch import ShardedSoftmaxHead as TorchHead
+
+    with pytest.raises(ValueError, match="engine='cuda' is for MXNet Gluon"):
+        TorchHead(9, 16, engine="cuda")(torch.ones(2, 16), torch.arange(2))
+    head = ShardedSoftmaxHead(9, 16, devices(1), engine="cuda")
+    with pytest.raises(ValueError, match="does not support engine='cuda'"):
+        head.symbol(mx.sym.var("data"), mx.sym.var("label"))
 
 
 def test_auto_says_once_that_the_kernels_do_not_load(devices, monkeypatch):

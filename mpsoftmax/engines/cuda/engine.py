@@ -53,12 +53,8 @@ class CudaEngine:
         forward.blocks = cut_into_blocks(classes, len(labels), Constants.of(forward))
 
     def scan(self, forward: ForwardPass, sums: Sums) -> Iterator[None]:
-        ops, work, batch, constants = (
-            self._ops,
-            self._work,
-            batch_of(forward),
-            Constants.of(forward),
-        )
+        ops, work = self._ops, self._work
+        batch, constants = batch_of(forward), Constants.of(forward)
         size, sums.report = len(batch.x), batch.report
         if sums.for_embeddings:
             sums.weighted_rows = ops.empty(batch.x.shape)
