@@ -2,6 +2,7 @@ import pytest
 
 from mpsoftmax import ArcFace, cli
 from mpsoftmax.check import dense as packaged
+from tests.conftest import HAS_CUDA
 from tests.reference import assert_close, dense, make_problem
 
 
@@ -17,7 +18,11 @@ def test_its_dense_model_is_the_tests_own(margin):
 
 @pytest.mark.parametrize(
     ("framework", "gpus", "lines"),
-    [("gluon", "8", 7), ("torch", "1", 10), pytest.param("torch", "3", 10, marks=pytest.mark.slow)],
+    [
+        ("gluon", "8", 7),
+        ("torch", "1", 10 + HAS_CUDA),
+        pytest.param("torch", "3", 10, marks=pytest.mark.slow),
+    ],
 )
 def test_passes_and_prints_versions(framework, gpus, lines, capsys):
     assert cli.main(["check", "--gpus", gpus, "--framework", framework]) == 0

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpsoftmax.check import torch_training
+from mpsoftmax.check import compiled, torch_training
 from mpsoftmax.check.dense import CASES, Problem, Step, errors, make_problem
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.torch import ShardedSoftmaxHead, ShardSGD
@@ -19,7 +19,8 @@ def check(engine: str, devices: Devices) -> dict[str, list[float]]:
     for name, options in CASES.items():
         head = ShardedSoftmaxHead(*problem.weight.shape, engine=engine, device=device, **options)
         report[f"{name} ({head.engine})"] = errors(_step(head, problem), problem, options)
-    return report | torch_training.check(problem, engine, device)
+    # The compiled run comes last, since it sets the seed and cuDNN's benchmark mode.
+    return report | torch_training.check(problem, engine, device) | compiled.check(engine, devices)
 
 
 def _step(head: ShardedSoftmaxHead, problem: Problem) -> Step:
