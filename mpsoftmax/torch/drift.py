@@ -63,7 +63,7 @@ def differs_on_another_rank(tensors: Sequence[Tensor]) -> bool:
     kind = str([tuple(tensor.shape) for tensor in tensors])
     _comparisons[kind] += 1
     prefix = f"mpsoftmax {kind} {_comparisons[kind]}"
-    store = dist.PrefixStore(prefix, dist.group.WORLD.get_group_store())
+    store = dist.PrefixStore(prefix, internals.store_of(dist.group.WORLD))
     # The norm shows a gradient's few large rows, which a sample would miss.
     mine = [[*_sample(t).tolist(), torch.linalg.vector_norm(t).item()] for t in tensors]
     store.set(str(dist.get_rank()), json.dumps(mine))

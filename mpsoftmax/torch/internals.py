@@ -67,6 +67,11 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    """PyTorch 2.8 has no `group.get_group_store`."""
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """What the user gave to `init_process_group` or `new_group`."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
