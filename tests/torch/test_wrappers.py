@@ -157,6 +157,8 @@ def fsdp_works_beside_the_head(folder):
         model = Model(**options)
         dense = Dense(model)
         fully_shard(model, ignored_params=set(model.head.parameters()))
+        # Over gloo, PyTorch 2.8's FSDP otherwise sums the gradients that it should average.
+        model.set_force_sum_reduction_for_comms(True)
         optimizers = model.make_optimizers(deferred, joint=False)
         guard = StepGuard(model, optimizers, clip=partial(clip_grad_norm_, model, 0.2))
 
