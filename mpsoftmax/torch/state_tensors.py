@@ -109,7 +109,7 @@ class _StateTensor(Tensor):
         self._on_saving()
         return self.plain().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return repr(self.plain())
 
     def size(self, *dim: Any, **named: Any) -> Any:
