@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mpsoftmax.gluon.head import ShardedSoftmaxHead
     from mpsoftmax.gluon.trainer import ShardedTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AdaFace",
     "ArcFace",

@@ -66,7 +66,7 @@ def test_what_is_dumped_loads_back(load):
         ("steps: 1\nlr: [1, 2]", "lr must be one value"),
         ("steps: 1\nwarmup: 500", "warmup must be at most 1, got 500"),
         ("steps: 1\nsample_rate: 0", "sample_rate must be above 0, got 0"),
-        ("steps: 1\nengine: cuda", "one of auto, native, triton, got 'cuda'"),
+        ("steps: 1\nengine: gpu", "one of auto, native, cuda, triton, got 'gpu'"),
         ("steps: 1\nepochs: 1", "either steps or epochs"),
         ("steps: 1\nformat_version: 2", "format version 2 needs a newer"),
         ("steps: !!python/object/apply:os.getpid []", "steps must be one value"),
