@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from mpsoftmax.core.engine import FusedMargin
-from mpsoftmax.core.margins import ArcFace, CosFace, MarginInputs
+from mpsoftmax.core.margins import ArcFace, CosFace, MarginInputs, square_root
 from mpsoftmax.core.ops import Array, Elementwise
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.sharded_call import Report, ShardedCall
@@ -75,8 +75,8 @@ def _margin_inputs(call: ShardedCall) -> MarginInputs:
     ops, margin = call.ops, call.settings.options.margin
     inputs = MarginInputs(state=call.settings.margin_state)
     if margin is not None and margin._reads_lengths:
-        squares = ops.row_dot(*[ops.widen(call.embeddings)] * 2)
-        inputs = inputs._replace(lengths=squares * ops.inverse_root(squares))
+        embeddings = ops.widen(call.embeddings)
+        inputs = inputs._replace(lengths=square_root(ops, ops.row_dot(embeddings, embeddings)))
     if margin is not None and margin._stresses_hard_classes:
         counted, target = call.targets()
         inputs = inputs._replace(cosines=target / margin.scale)

@@ -65,13 +65,13 @@ class Margin(ABC):
         ops.copy(ops.where(moved < 1e38, moved, inputs.state), inputs.state)
 
 
-def _root(f: Elementwise, a: Array) -> Array:
+def square_root(f: Elementwise, a: Array) -> Array:
     """The square root, with a slope of 0 instead of infinity at 0."""
     return a * f.inverse_root(a)
 
 
 def _sine(f: Elementwise, cosine: Array) -> Array:
-    return _root(f, (1 - cosine) * (1 + cosine))
+    return square_root(f, (1 - cosine) * (1 + cosine))
 
 
 def _turned(f: Elementwise, cosine: Array, angle: float) -> Array:
@@ -182,7 +182,7 @@ class AdaFace(Margin):
     def _batch_state(self, ops: Ops, inputs: MarginInputs, counted: Array) -> Array:
         lengths = ops.clip(inputs.lengths, self._EPSILON, 100)
         mean = _mean(ops, lengths, counted)
-        return ops.concat([mean, _root(ops, _mean(ops, (lengths - mean) ** 2, counted, 1))])
+        return ops.concat([mean, square_root(ops, _mean(ops, (lengths - mean) ** 2, counted, 1))])
 
     def _target(self, f: Elementwise, cosine: Array, inputs: MarginInputs) -> Array:
         tiny, mean, std = self._EPSILON, inputs.state[0:1], inputs.state[1:2]

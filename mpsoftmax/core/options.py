@@ -81,8 +81,8 @@ class Options:
 
     def _check_combinations(self) -> None:
         asked = self.nonlinear_options
-        for name in asked.keys() & {"sub_centers", "interclass_threshold"}:
-            if self.margin is None:
+        for name in ("sub_centers", "interclass_threshold"):
+            if name in asked and self.margin is None:
                 raise ValueError(f"{asked[name]} works on cosines, and so needs a margin")
         if self.softcap is not None and self.margin is not None:
             raise ValueError(f"softcap needs margin=None: {self.margin} bounds the logits already")
