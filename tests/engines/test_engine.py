@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mpsoftmax.engines.triton import engine, exponentials
+from mpsoftmax.engines.triton import engine
 from mpsoftmax.engines.triton.tile_sums import join_tiles
 from mpsoftmax.torch import ArcFace, ShardSGD
 from tests.reference import SETTINGS, assert_close, dense, error, make_problem
@@ -27,16 +27,12 @@ def test_float32_at_any_size(shape, name):
     assert_close(outcome, dense(problem, **SETTINGS[name]))
 
 
-@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
 @pytest.mark.parametrize("dtype", [BFLOAT16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["arcface", "bias-smoothed-ignored"])
 @pytest.mark.parametrize(
     "shape", [(35, 700, 37), pytest.param((2200, 20_011, 512), marks=pytest.mark.gpu)], ids=str
 )
-def test_half_precision_is_within_twice_the_plain_error(shape, name, dtype, hopper, monkeypatch):
-    if hopper and DEVICE.type == "cuda" and not exponentials.has_hopper_features(DEVICE):
-        pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(exponentials, "has_hopper_features", lambda _: hopper)
+def test_half_precision_is_within_twice_the_plain_error(shape, name, dtype, tiling, monkeypatch):
     monkeypatch.setattr(engine, "WORKSPACE_BYTES", shape[0] * shape[1])
     options = SETTINGS[name]
     problem = make_problem(*shape, **options)

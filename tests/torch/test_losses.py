@@ -60,17 +60,11 @@ def test_any_combination(options, shape, late, loss):
     assert_close(outcome, dense(problem, loss=loss, **options))
 
 
-@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
 @pytest.mark.parametrize(
     "dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.gpu), torch.float16], ids=str
 )
 @pytest.mark.parametrize("name", ["curricular", "filtered", "capped", "centers-curricular"])
-def test_half_precision_is_within_twice_the_plain_error(name, dtype, hopper, monkeypatch):
-    from mpsoftmax.engines.triton import exponentials
-
-    if hopper and DEVICE.type == "cuda" and not exponentials.has_hopper_features(DEVICE):
-        pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(exponentials, "has_hopper_features", lambda _: hopper)
+def test_half_precision_is_within_twice_the_plain_error(name, dtype, tiling):
     shape = (300, 5003, 128) if DEVICE.type == "cuda" else (20, 300, 32)
     problem = make_problem(*shape, **ALL[name])
     exact = dense(problem, device=DEVICE, **ALL[name])

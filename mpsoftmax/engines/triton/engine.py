@@ -107,9 +107,9 @@ class TritonEngine(BlockwiseEngine):
         return forward.weight[as_slice(block)]
 
     def _operand(self, rows: int, columns: int, dtype: str) -> Tensor:
-        return (
-            self.matrix(rows, columns, dtype) if columns > 1 else self.ops.empty((rows, 1), dtype)
-        )
+        if columns > 1 or dtype != "float32":
+            return self.matrix(rows, columns, dtype)
+        return self.ops.empty((rows + exponentials.NORM_PADDING, 1))[:rows]
 
     def logits(self, forward: ForwardPass) -> Iterator[tuple[range, Tensor]]:
         forward.raw_rows = False

@@ -26,15 +26,22 @@ class Tiling(NamedTuple):
     stages: int
     # Whether tiles move through Hopper's tensor memory accelerator.
     descriptors: bool
+    # With descriptors, each processor runs so many programs, which loop over the tiles.
+    programs: int = 1
 
 
 # Chosen by measurement, so that nothing is tuned at run time.
 _HOPPER = Tiling(128, 256, 64, 8, 4, True)
+# Short products leave much of the time to the exponentials, which a second program can overlap.
+_HOPPER_NARROW = Tiling(128, 128, 64, 4, 3, True, programs=2)
+_NARROW_WIDTH = 512
 _PORTABLE = Tiling(128, 128, 32, 4, 4, False)
 _FLOAT32 = Tiling(128, 64, 32, 4, 3, False)
 # The best logit so far and its centre take twice the registers of a product.
 _SUB_CENTERS = Tiling(128, 64, 64, 4, 3, False)
 
+# A block's last tile reads up to so many inverse norms past the block, and discards them.
+NORM_PADDING = _HOPPER.classes
 # Row tiles that sweep the classes together: their part of the embeddings stays in the L2 cache.
 _GROUP = tl.constexpr(16)
 # Bfloat16 and float32 have range to spare, so their shifts are rounded to multiples of this.
@@ -88,10 +95,14 @@ class _Arrays(NamedTuple):
     limit: float
 
 
-def choose_tiling(dtype: str, hopper: bool, centers: int = 1) -> Tiling:
+def choose_tiling(dtype: str, hopper: bool, width: int, centers: int = 1) -> Tiling:
     if dtype == "float32":
         return _FLOAT32
-    return _SUB_CENTERS if centers > 1 else _HOPPER if hopper else _PORTABLE
+    if centers > 1:
+        return _SUB_CENTERS
+    if not hopper:
+        return _PORTABLE
+    return _HOPPER_NARROW if width <= _NARROW_WIDTH else _HOPPER
 
 
 @triton.jit
@@ -136,11 +147,9 @@ def _hide(logits: tl.tensor, target: tl.tensor, first: tl.tensor, count: tl.tens
 
 
 @triton.jit
-def _inverse_norms(
-    arrays: tl.tuple, first: tl.tensor, count: tl.tensor, CLASSES: tl.constexpr
-) -> tl.tensor:
-    classes = first + tl.arange(0, CLASSES)
-    return tl.load(arrays.inverse_norms + classes, classes < count, 0.0)[None, :]
+def _inverse_norms(arrays: tl.tuple, first: tl.tensor, CLASSES: tl.constexpr) -> tl.tensor:
+    """A mask would keep the loads from being vectorised, so the array has `NORM_PADDING`."""
+    return tl.load(arrays.inverse_norms + first + tl.arange(0, CLASSES))[None, :]
 
 
 @triton.jit
@@ -157,7 +166,7 @@ def _store(
     matrix, stride, closest, arrays = out
     row, first, _, count = tile
     if arrays.inverse_norms is not None:
-        slopes *= _inverse_norms(arrays, first, count, logits.shape[1])
+        slopes *= _inverse_norms(arrays, first, logits.shape[1])
     values = tl.exp2(logits * _LOG2_E)
     if K.tiling.descriptors:
         matrix.store([first, row], (values * slopes).to(matrix.dtype).T)
@@ -238,7 +247,7 @@ def _exponentials(
         if K.centers > 1:
             target = tl.where(target < 0, -1, target // K.centers)
         if arrays.inverse_norms is not None:
-            logits *= _inverse_norms(arrays, first, count, CLASSES)
+            logits *= _inverse_norms(arrays, first, CLASSES)
         if arrays.offsets is not None:
             classes = first + tl.arange(0, CLASSES)
             logits += tl.load(arrays.offsets + classes * K.centers, classes < count, 0.0)[None, :]
@@ -262,13 +271,13 @@ def exponentials(
     """Fill `out` (rows, B), given the block's rows and offsets. No array has 2^31 elements."""
     x, (weight, offsets), centers = forward.batch.operand, classes, forward.options.sub_centers
     count, batch = len(out) // centers, out.shape[1]
-    tiling = choose_tiling(forward.dtype, card.hopper, centers)
+    tiling = choose_tiling(forward.dtype, card.hopper, x.shape[1], centers)
     function, limit = logit_functions.function_of(forward)
     class_tiles, parts = triton.cdiv(count, tiling.classes), 1
     programs = class_tiles * triton.cdiv(batch, tiling.rows)
     operands: list[Tensor | TensorDescriptor] = [x, weight, out]
     if tiling.descriptors:
-        programs, parts = min(programs, card.processors), 2 if function else 1
+        programs, parts = min(programs, card.processors * tiling.programs), 2 if function else 1
         operands = [
             TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]),
             TensorDescriptor.from_tensor(weight, [tiling.classes, tiling.depth]),

@@ -65,7 +65,8 @@ def join_tiles(
     tiles, batch = totals.shape
     total = totals.new_empty(batch)
     shift = None if shifts is None else totals.new_empty(batch)
-    _sum_tiles[(-(-batch // 16),)]((totals, shifts, least, total, shift), batch, tiles, 16, 128)
+    sums = (totals, shifts, least, total, shift)
+    _sum_tiles[(-(-batch // 8),)](sums, batch, tiles, ROWS=8, TILES=512, num_warps=8)
     if shifts is not None:
         arrays = (values, values.stride(0), shifts, shift)
         _rescale[(tiles * -(-batch // 512),)](arrays, batch, len(values), tile_classes)

@@ -24,7 +24,8 @@ class RowTiling(NamedTuple):
 @cache
 def _tiling(width: int) -> tuple[RowTiling, int]:
     columns = triton.next_power_of_2(width)
-    rows, warps = max(1, min(64, 2048 // columns)), max(4, min(16, columns // 512))
+    # Up to 512 columns a row belongs to one warp, whose sums then need no shared memory.
+    rows, warps = max(1, 512 // columns), max(1, min(16, columns // 512))
     return RowTiling(*map(tl.constexpr, (width, rows, columns))), warps
 
 
