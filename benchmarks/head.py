@@ -8,6 +8,7 @@ against float64 before it is timed.
 
 import argparse
 import itertools
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -30,6 +31,8 @@ from benchmarks.contenders import (
 )
 from benchmarks.exact import CHUNK, exact
 from benchmarks.plot import plot_steps
+from mpsoftmax.core.initial import random_rows
+from mpsoftmax.torch import ShardedSoftmaxHead
 
 MILLION = 2**20
 
@@ -70,6 +73,7 @@ def cases(insightface: Path) -> dict[str, tuple[int, int, float, dict[str, Calla
         "capacity": (1024, 16_000_000, 1.0, {"mpsoftmax": Ours}),
         "capacity-36": (1024, 36_000_000, 1.0, heavy),
         "capacity-75": (1024, 75_000_000, 1.0, light),
+        "capacity-125": (1024, 125_000_000, 1.0, light),
     }
 
 
@@ -132,31 +136,49 @@ def measure(make: Callable, batch: int, classes: int, rate: float) -> dict:
     return {**row, **check}
 
 
+def making(classes: int) -> dict:
+    """Seconds to make a head of bfloat16 rows, whose last rows must be the seed's, rounded."""
+    started = time.perf_counter()
+    head = ShardedSoftmaxHead(classes, WIDTH, weight_dtype="bfloat16", seed=0, device="cuda")
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
+    for rows, values in random_rows(0, range(classes - CHUNK, classes), WIDTH):
+        if not head.weight[rows.start : rows.stop].cpu().equal(torch.from_numpy(values).bfloat16()):
+            raise SystemExit(f"wrong initial values in {rows}")
+    return {"seconds": round(seconds, 1), "cores": os.cpu_count()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--insightface", type=Path, default=Path("peers/insightface"))
-    parser.add_argument("--cases", nargs="+", choices=cases(Path()), default=list(cases(Path())))
+    # The last case needs an H200.
+    parser.add_argument("--cases", nargs="+", choices=cases(Path()), default=[*cases(Path())][:-1])
+    parser.add_argument("--rounds", type=int, default=1, help="in which the contenders take turns")
     parser.add_argument("--only", default="", help="contenders whose name has this text")
     parser.add_argument("--output", type=Path, help="JSON file for the figures")
     parser.add_argument("--plot", type=Path, help="image file for the first case")
     args = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
 
-    results = timing.Results(args.output, width=WIDTH)
+    results = timing.Results(args.output, width=WIDTH, rounds=args.rounds)
     for case in args.cases:
         batch, classes, rate, contenders = cases(args.insightface)[case]
         where = {"case": case, "batch": batch, "classes": classes, "sample_rate": rate}
+        runs = {
+            name: partial(measure, make, batch, classes, rate)
+            for name, make in contenders.items()
+            if args.only in name
+        }
         # At odd sizes cuBLAS leaves its fast kernels, and the bare products are no floor.
         if case in ("million", "large-batch", "bfloat16"):
-            bare = timing.time_steps(timing.bare_products(batch, classes, WIDTH))
-            results.add(**where, head="three bare products", **bare)
-        for name, make in contenders.items():
-            if args.only in name:
-                timing.free_memory()
-                results.add(**where, head=name, **measure(make, batch, classes, rate))
+            runs["three bare products"] = partial(timing.time_bare_products, batch, classes, WIDTH)
+        for name, row in timing.in_rounds(runs, args.rounds).items():
+            results.add(**where, head=name, **row)
         timing.free_memory()
+        if case == "capacity-75":
+            results.add(**where, head="making the head", **making(classes))
     if "million" in args.cases:
         # Last, since the profiler slows every later launch.
         step = partial(Ours(MILLION).step, *inputs(1024, MILLION))

@@ -128,8 +128,7 @@ def main() -> None:
             for name, make in heads.items()
         }
         if classes == 2**17:
-            bare = timing.bare_products(BATCH, classes, WIDTH)
-            runs["three bare products"] = partial(timing.time_steps, bare)
+            runs["three bare products"] = partial(timing.time_bare_products, BATCH, classes, WIDTH)
             runs["in the caller's graph"] = partial(measure, Captured, BATCH, classes, rate)
         for name, row in timing.in_rounds(runs, args.rounds).items():
             results.add(case=case, classes=classes, sample_rate=rate, head=name, **row)

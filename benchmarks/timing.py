@@ -54,6 +54,8 @@ def in_rounds(runs: dict[str, Callable[[], dict]], rounds: int) -> dict[str, dic
         rows[name].append(runs[name]())
     for own in rows.values():
         own.sort(key=lambda row: row["ms"])
+    if rounds == 1:
+        return {name: own[0] for name, own in rows.items()}
     return {
         name: own[rounds // 2] | {"range_ms": [own[0]["ms"], own[-1]["ms"]]}
         for name, own in rows.items()
@@ -85,6 +87,10 @@ def bare_products(batch: int, classes: int, width: int) -> Callable[[], None]:
         torch.mm(logits.T, x, out=weight_gradient)
 
     return step
+
+
+def time_bare_products(batch: int, classes: int, width: int) -> dict:
+    return time_steps(bare_products(batch, classes, width))
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

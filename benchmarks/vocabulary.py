@@ -144,10 +144,6 @@ def measure(name: str, case: Case) -> dict:
     return row | {"workspace_gib": workspace_gib, "errors": errors}
 
 
-def bare(case: Case) -> dict:
-    return timing.time_steps(timing.bare_products(case.batch, CLASSES, WIDTH))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -160,7 +156,7 @@ def main() -> None:
     results = timing.Results(args.output, width=WIDTH, classes=CLASSES)
     for title, case in CASES.items():
         names = CONTENDERS if title == "default" else IN_EVERY_CASE
-        runs = {"bare products": partial(bare, case)}
+        runs = {"bare products": partial(timing.time_bare_products, case.batch, CLASSES, WIDTH)}
         runs |= {name: partial(measure, name, case) for name in names}
         runs = {name: run for name, run in runs.items() if re.search(args.only, f"{title}: {name}")}
         for name, row in timing.in_rounds(runs, args.rounds).items():
