@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +58,7 @@ def label_shape(shape: tuple[int, ...], embeddings: tuple[int, ...]) -> None:
         )
 
 
+@cache
 def label_type(dtype: str, num_classes: int) -> None:
     """Refuse a type that would already have rounded or wrapped some class."""
     if dtype == "bfloat16":

@@ -77,6 +77,12 @@ class ForwardPass:
     # smoothing, a third column holds that for the sum of all logits.
     slopes: Array = None
 
+    def borrowed(self) -> ForwardPass:
+        """A copy whose kept blocks can be dropped without harm to this one."""
+        twin = object.__new__(ForwardPass)
+        vars(twin).update(vars(self), kept=dict(self.kept))
+        return twin
+
     @property
     def targets(self) -> Index:
         """(B,) where each label stands in the blocks, or -1."""

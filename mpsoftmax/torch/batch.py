@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.team import require_same, together
 from mpsoftmax.torch.collectives import OneRank, Ranks
+
+_name_of = cache(dtype_name)
 
 
 class LocalBatch(NamedTuple):
@@ -39,19 +41,35 @@ def fingerprint(options: Options) -> int:
     return zlib.crc32(repr(options.shared_settings).encode())
 
 
-def agree(
+# Waits until the ranks have agreed, so that a caller can do other work meanwhile.
+Agreement = Callable[[], GlobalBatch]
+
+
+def start_agreeing(
     ranks: Ranks | OneRank, options: Options, describe: Callable[[], LocalBatch]
-) -> GlobalBatch:
+) -> Agreement:
     """One small exchange between the hosts. If `describe` raises on any rank, every rank raises."""
     if isinstance(ranks, OneRank):
         mine = describe()
-        return GlobalBatch((mine.rows,), mine.wants_gradient, mine.float_labels)
+        return partial(GlobalBatch, (mine.rows,), mine.wants_gradient, mine.float_labels)
     try:
         mine = describe()
     except (ValueError, TypeError):
         mine = LocalBatch(rows=-1)
-    everyone = ranks.allgather_numbers([*mine, fingerprint(options)])
-    rows, gradients, floats, modes, fingerprints = zip(*everyone, strict=True)
+    everyone = ranks.start_allgather([*mine, fingerprint(options)])
+    agreement = partial(_agreed, ranks, options, describe, everyone)
+    if mine.rows < 0:
+        agreement()
+    return agreement
+
+
+def _agreed(
+    ranks: Ranks,
+    options: Options,
+    describe: Callable[[], LocalBatch],
+    everyone: Callable[[], list[list[int]]],
+) -> GlobalBatch:
+    rows, gradients, floats, modes, fingerprints = zip(*everyone(), strict=True)
     if min(rows) < 0:
         together(ranks, describe)
     if len(set(fingerprints)) > 1:
@@ -71,9 +89,9 @@ class FixedBatches:
     def __init__(self) -> None:
         self._agreed: dict[int, tuple[LocalBatch, GlobalBatch]] = {}
 
-    def agree(
+    def start_agreeing(
         self, ranks: Ranks | OneRank, options: Options, describe: Callable[[], LocalBatch]
-    ) -> GlobalBatch:
+    ) -> Agreement:
         with ranks.failures:
             mine = describe()
             promised, whole = self._agreed.get(mine.mode, (mine, None))
@@ -84,9 +102,9 @@ class FixedBatches:
                     "batch, or leave fixed_batch off"
                 )
         if whole is None:
-            whole = agree(ranks, options, describe)
+            whole = start_agreeing(ranks, options, describe)()
             self._agreed[mine.mode] = (mine, whole)
-        return whole
+        return lambda: whole
 
 
 def _words(batch: LocalBatch) -> str:
@@ -106,20 +124,20 @@ def check_embeddings(embeddings: Tensor, options: Options, device: torch.device)
     """The number of rows."""
     check_on_device("embeddings", embeddings, device)
     checks.embedding_shape(embeddings.shape, options.width)
-    options.product_dtype(dtype_name(embeddings.dtype))
+    options.product_dtype(_name_of(embeddings.dtype))
     return embeddings.numel() // options.width
 
 
 def check_labels(labels: Tensor, embeddings: Tensor, options: Options) -> None:
     check_on_device("labels", labels, embeddings.device)
     checks.label_shape(labels.shape, embeddings.shape)
-    checks.label_type(dtype_name(labels.dtype), options.num_classes)
+    checks.label_type(_name_of(labels.dtype), options.num_classes)
 
 
 def product_dtype(embeddings: Tensor, options: Options) -> str:
     kind = embeddings.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else embeddings.dtype
-    return options.product_dtype(dtype_name(dtype))
+    return options.product_dtype(_name_of(dtype))
 
 
 class Labels(NamedTuple):

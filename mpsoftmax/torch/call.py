@@ -1,35 +1,52 @@
-"""One call of the head: its work on the device, and its node in the autograd graph."""
+"""One call of the head: its work on the device in both passes, and when graphs replay that."""
 
 from __future__ import annotations
 
 import math
-from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.loss import losses_and_gradient
-from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient
-from mpsoftmax.core.queue import PassQueue
+from mpsoftmax.core.passes import ForwardPass
 from mpsoftmax.core.scores import scores_and_gradients
-from mpsoftmax.core.shard import Shard, in_turn
+from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, device_checks, replay
 from mpsoftmax.torch.collectives import OneRank, Ranks
-from mpsoftmax.torch.deferred import DeferredGradient, Validity, spot_check, version_of
+from mpsoftmax.torch.deferred import (
+    DeferredGradient,
+    Validity,
+    gradient_factor,
+    spot_check,
+    version_of,
+)
 from mpsoftmax.torch.device_checks import DeviceCheck, LaterChecks
 
 
 class Outcome(NamedTuple):
-    value: Any  # the reduced loss, or this rank's (b,) losses or (b, 3) scores
+    """What the forward pass leaves for the backward pass."""
+
     gradient: Tensor | None  # (b, D) of each row's own loss, or (b, 2, D) of its scores
     forward: ForwardPass
     divisor: Tensor | int  # of the mean
-    validity: Validity | None  # for a deferred gradient
+    # For a deferred gradient. Its factor is still 0, or NaN if the gradient will not be finite.
+    validity: Validity | None
     unchecked: batch.Labels | None  # labels that the host has yet to look at
+
+
+@dataclass(eq=False)
+class Gradients:
+    """What the backward pass makes of the objective's derivative for the call's result."""
+
+    embeddings: Tensor | None
+    upstream: Tensor | None  # of all B rows, for the weights
+    validity: Validity | None  # for a deferred gradient
 
 
 @dataclass
@@ -45,36 +62,34 @@ class Call:
     later: LaterChecks
     # Whether `fixed_batch` applies, so that the call may neither wait nor talk to other hosts.
     fixed: bool
+    # The call's own record of its pass. Graphs keep theirs, in `outcome`, for their next replay.
+    forward_pass: ForwardPass = field(init=False)
     outcome: Outcome = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.exchange = self.ranks.exchange(self.shard.ops, self.whole.sizes)
+    @cached_property
+    def exchange(self) -> Exchange:
+        return self.ranks.exchange(self.shard.ops, self.whole.sizes)
 
-    def apply(self, x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The result for this rank's (b, D) embeddings, as part of autograd's graph."""
-        if self.deferred is None:
-            return _HeadFunction.apply(self, labels, x, weight, bias, None)
-        columns = 2 if self.settings.for_scores else 1
-        shape = (sum(self.whole.sizes), columns) if self.reduction == "none" else ()
-        probe = self.deferred.attach(shape, self._make_pass)
-        return _HeadFunction.apply(self, labels, x, None, None, probe)
-
-    def _make_pass(self, upstream: Tensor) -> tuple[BackwardPass, Validity]:
-        assert self.outcome.validity is not None
-        return BackwardPass(self.outcome.forward, upstream), self.outcome.validity
-
-    def run(self, x: Tensor, labels: Tensor) -> Tensor:
-        inputs = (x, batch.widened(labels, self.whole), self.settings.key)
-        deferred = self.deferred
-        if deferred is None or deferred.replay_in_use or not self._launch_bound(x.device):
-            outcome = self._compute(*inputs)
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        """The reduced loss, or this rank's (b,) losses or (b, 3) scores."""
+        inputs, deferred, device = (x, labels, self.settings.key), self.deferred, x.device
+        if deferred is None or deferred.replay_in_use or not self._launch_bound(device):
+            value, self.outcome = self._forward(*inputs)
         else:
-            outcome = self._replayed(deferred, inputs)
-        if (unchecked := outcome.unchecked) is not None:
+            graphs = deferred.forward_replay
+            value, self.outcome = result = graphs(self._signature(), self._forward, inputs, device)
+            deferred.replay_in_use = result is graphs.result
+        self.forward_pass = self.outcome.forward
+        if self._is_replayed:
+            value, self.forward_pass = value.clone(), self.forward_pass.borrowed()
+        if (unchecked := self.outcome.unchecked) is not None:
             self.later.add_to_step(unchecked.table, unchecked.test)
-        # Autograd's node holds this object, and so this must not hold the node's result.
-        self.outcome = outcome._replace(value=None)
-        return outcome.value
+        return value
+
+    @property
+    def _is_replayed(self) -> bool:
+        result = None if self.deferred is None else self.deferred.forward_replay.result
+        return result is not None and result[1] is self.outcome
 
     def _launch_bound(self, device: torch.device) -> bool:
         """Whether to try CUDA graphs. They hold on to their workspace, against a memory budget."""
@@ -82,28 +97,22 @@ class Call:
         used = weights if self.settings.key is None else weights * options.sample_rate
         # Narrow heads count as wide ones, which bounds the exponentials that a graph holds.
         small = used * sum(self.whole.sizes) * max(1, 512 / options.width) <= replay.LAUNCH_BOUND
-        usable = device.type == "cuda" and not replay.capturing(device)
+        usable = replay.can_capture(device) and not replay.capturing(device)
         return small and usable and options.memory_budget is None
 
-    def _replayed(self, deferred: DeferredGradient, inputs: tuple[Any, ...]) -> Outcome:
+    def _signature(self) -> tuple[Any, ...]:
         shard, settings = self.shard, self.settings._replace(key=None, margin_state=None)
         operand = operand_copy_of(shard)
         # Asking for the weight's address would count as writing to it.
         weight = (version_of(shard.weight)[0], operand.check(shard.weight) and operand.place)
         arrays = (weight, replay.addresses(shard.bias, self.settings.margin_state))
-        signature = (shard, self.whole, settings, self.reduction, self.fixed, arrays)
-        outcome = deferred.forward_replay(signature, self._compute, inputs)
-        if outcome is not deferred.forward_replay.result:
-            return outcome
-        deferred.replay_in_use, forward = True, copy(outcome.forward)
-        forward.kept = dict(forward.kept)
-        return outcome._replace(value=outcome.value.clone(), forward=forward)
+        return (shard, self.whole, settings, self.reduction, self.fixed, arrays)
 
-    def _compute(self, x: Tensor, labels: Tensor, key: Tensor | int | None) -> Outcome:
+    def _forward(self, x: Tensor, labels: Tensor, key: Any) -> tuple[Tensor, Outcome]:
         """It exchanges the batch, the shards' reports and, if wanted, the embeddings' gradient."""
         settings, options = self.settings._replace(key=key), self.settings.options
         stamp = batch.fingerprint(options) if self.fixed else None
-        embeddings, table = batch.share(self.exchange, x, labels, stamp)
+        embeddings, table = batch.share(self.exchange, x, batch.widened(labels, self.whole), stamp)
         all_labels, check, good = batch.Labels(table, options.labels), None, None
         if device_checks.reading_waits(table) and (self.deferred is not None or self.fixed):
             classes, good = all_labels.on_device()
@@ -133,7 +142,7 @@ class Call:
             self.later.alarm_unless(good, table, all_labels.test)
         elif good is not None:
             unchecked = all_labels._replace(table=table.contiguous())
-        return Outcome(value, gradient, forward, divisor, validity, unchecked)
+        return value, Outcome(gradient, forward, divisor, validity, unchecked)
 
     def _reduced(self, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | int]:
         if self.reduction == "none":
@@ -146,81 +155,43 @@ class Call:
         # As in PyTorch, the mean of no rows is NaN and has a zero gradient.
         return values.sum() / count, count.clamp(min=1)
 
-    def row_factors(self, upstream: Tensor, for_weight: bool) -> tuple[Tensor, Tensor | None]:
-        """The factors of this rank's embedding gradients, and of all B rows for the weights.
+    def backward(self, upstream: Tensor, dtype: torch.dtype | None, for_weight: bool) -> Gradients:
+        """`dtype` is the embeddings', if they want a gradient. It takes one small all-gather."""
+        # The graph's results serve one pass, so it is not replayed while any waits.
+        deferred, signature, graph = self.deferred, self.outcome.forward, None
+        if deferred is not None and self._is_replayed and deferred.idle:
+            graph = deferred.backward_replay
+        if self.reduction == "none":
+            upstream = upstream[:, :2] if self.settings.for_scores else upstream[:, None]
+            upstream = self.exchange.share(upstream)[0] if for_weight else upstream
+        elif isinstance(self.ranks, Ranks):
+            out = None if graph is None else graph.input_for(signature)
+            upstream = self.ranks.gather_number(upstream, out)
+        compute = partial(self._backward, dtype, for_weight)
+        if graph is None:
+            return compute(upstream)
+        found = graph(signature, compute, [upstream], upstream.device)
+        embeddings = None if found.embeddings is None else found.embeddings.clone()
+        return Gradients(embeddings, found.upstream, found.validity)
+
+    def _backward(self, dtype: torch.dtype | None, for_weight: bool, shared: Tensor) -> Gradients:
+        """`shared` has the upstream of every rank's reduced loss, or of the rows.
 
         The objective is the mean over ranks: DDP takes it for the trunk, and this for the head.
-        It takes one small all-gather.
         """
-        size = self.ranks.size
+        gradient, _, divisor, validity, _ = self.outcome
         if self.reduction == "none":
-            local = upstream[:, :2] if self.settings.for_scores else upstream[:, None]
-            return local, self.exchange.share(local)[0] / size if for_weight else None
-        if isinstance(self.ranks, Ranks):
-            upstream = self.exchange.gather([upstream]).sum()
-        local = upstream / self.outcome.divisor
-        return local, local / size if size > 1 else local
-
-
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "the head has no second derivative, so create_graph=True cannot pass through it: "
-            "take the penalty's gradient from the trunk's output instead"
-        )
-
-
-def refuse_stored_gradient(weight: Tensor) -> None:
-    if weight.dtype != torch.float32:
-        raise ValueError(
-            "weight_dtype='bfloat16' needs a ShardSGD or ShardAdamW, made before the forward pass, "
-            "and a weight without hooks: other optimizers would round small updates away"
-        )
-
-
-class _HeadFunction(torch.autograd.Function):
-    """Inputs: (b, D) embeddings, and either the parameters or a deferred gradient's probe.
-
-    With the parameters, their gradient is stored as usual. The probe's gradient is instead the
-    rows' upstream factor, from which the optimizer computes theirs. Nothing goes through
-    `save_for_backward`, which activation checkpointing would mix with another run's results.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, labels: Tensor, x: Tensor, *parameters: Any) -> Tensor:
-        ctx.call, ctx.dtype, ctx.weight = call, x.dtype, call.shard.weight
-        with call.ranks.failures:
-            value = call.run(x, labels)
-        ctx.version = version_of(ctx.weight)
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        with ctx.call.ranks.failures:
-            refuse_second_derivative()
-            if version_of(ctx.weight) != ctx.version:
-                raise RuntimeError(
-                    "the head's weight has been modified by an inplace operation since the "
-                    "forward pass, so its backward pass would be wrong"
-                )
-            return None, None, *_gradients(ctx, upstream)
-
-
-def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    call, (*_, for_x, for_weight, for_bias, for_probe) = ctx.call, ctx.needs_input_grad
-    local, whole = call.row_factors(upstream, for_weight or for_bias or for_probe)
-    gradient, forward, x_gradient = call.outcome.gradient, call.outcome.forward, None
-    if for_x and gradient.ndim == 3:
-        x_gradient = (gradient * local[:, :, None]).sum(1).to(ctx.dtype)
-    elif for_x:
-        x_gradient = torch.mul(gradient, local, out=torch.empty_like(gradient, dtype=ctx.dtype))
-    if not (for_weight or for_bias):
-        return x_gradient, None, None, whole if for_probe else None
-    refuse_stored_gradient(ctx.weight)
-    bias = None if forward.bias is None else torch.empty_like(forward.bias)
-    out = Gradient(torch.empty_like(ctx.weight), bias)
-    with torch.autocast(upstream.device.type, enabled=False):
-        in_turn([PassQueue([BackwardPass(forward, whole)]).store(call.shard, out, add=False)])
-    # The graph may outlive this step. A second backward pass recomputes.
-    forward.kept.clear()
-    return x_gradient, out.weight if for_weight else None, bias if for_bias else None, None
+            local = self.exchange.own_rows(shared) if for_weight else shared
+            whole = shared / self.ranks.size if for_weight else None
+        else:
+            local = (shared.sum() if shared.ndim else shared) / divisor
+            whole = local / self.ranks.size if self.ranks.size > 1 else local
+        if dtype is None or gradient is None:
+            gradient = None
+        elif gradient.ndim == 3:
+            gradient = (gradient * local[:, :, None]).sum(1).to(dtype)
+        else:
+            gradient = torch.mul(gradient, local, out=torch.empty_like(gradient, dtype=dtype))
+        if validity is not None and whole is not None:
+            validity = validity._replace(factor=gradient_factor(whole, validity.factor))
+        return Gradients(gradient, whole, validity)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import secrets
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +13,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -26,6 +29,8 @@ _all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(
     dist, "all_gather_into_tensor", None
 )
 _WAIT_SLICE = timedelta(seconds=1)
+# A thread that sleeps takes longer to wake than the hosts take to exchange a few numbers.
+_POLLING_SECONDS = 1e-3
 
 
 class OneRank(Alone):
@@ -33,6 +38,15 @@ class OneRank(Alone):
 
     def exchange(self, ops: Ops, sizes: Sequence[int]) -> Exchange:
         return LocalExchange([ops])
+
+
+class _Table:
+    """Room for a row of integers from each rank, and a last row to send."""
+
+    def __init__(self, ranks: int, columns: int) -> None:
+        self.values = np.zeros((ranks + 1, columns), np.int64)
+        with torch.inference_mode(False):
+            self.rows = [torch.from_numpy(row) for row in self.values]
 
 
 class _Hosts:
@@ -60,6 +74,25 @@ class _Hosts:
         self._gloo.broadcast(name, 0).wait()
         store = dist.PrefixStore(str(name.item()), address)
         self.failures = Failures(store, rank, self._size, partial(_abort, weakref.ref(group)))
+        self._polls = "nccl" in dist.get_backend(group)
+        self._table: _Table | None = None
+        self._work: Any = None
+
+    def start_allgather(self, numbers: Sequence[int]) -> Callable[[], list[list[int]]]:
+        """For a few integers, as many each time. The result waits for every rank's."""
+        table = self._table = self._table or _Table(self._size, len(numbers))
+        if self._work is not None:
+            self._finish_allgather(table)
+        table.values[-1] = numbers
+        self._work = self._gloo.allgather([table.rows[:-1]], table.rows[-1:])
+        return partial(self._finish_allgather, table)
+
+    def _finish_allgather(self, table: _Table) -> list[list[int]]:
+        work, self._work, deadline = self._work, None, time.perf_counter() + _POLLING_SECONDS
+        while self._polls and not work.is_completed() and time.perf_counter() < deadline:
+            os.sched_yield()
+        self.wait(work)
+        return table.values[:-1].tolist()
 
     def allgather(self, mine: Tensor) -> Tensor:
         everyone = mine.new_empty((self._size, len(mine)))
@@ -95,19 +128,22 @@ class Ranks:
         if group not in _hosts:
             _hosts[group] = _Hosts(group)
         self._hosts, self._nccl = _hosts[group], "nccl" in dist.get_backend(group)
-        self.failures = self._hosts.failures
+        self.failures, self.start_allgather = self._hosts.failures, self._hosts.start_allgather
 
     def __deepcopy__(self, memo: object) -> Ranks:
         return self
 
     def allgather(self, value: Any) -> list[Any]:
         data = pickle.dumps(value)
-        longest = max(size for (size,) in self.allgather_numbers([len(data)]))
+        longest = int(self._hosts.allgather(torch.tensor([len(data)], device="cpu")).max())
         mine = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
         return [pickle.loads(row.numpy().data) for row in self._hosts.allgather(mine)]
 
-    def allgather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        return self._hosts.allgather(torch.tensor(numbers, device="cpu")).tolist()
+    def gather_number(self, number: Tensor, out: Tensor | None = None) -> Tensor:
+        """Every rank's scalar, by one all-gather on its device."""
+        out = number.new_empty(self.size) if out is None else out
+        self.run(_all_gather, out, number.reshape(1))
+        return out
 
     def exchange(self, ops: Ops, sizes: Sequence[int]) -> Exchange:
         return _RankExchange(self, ops, list(sizes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -22,9 +22,9 @@ _SPOT_CHECKS = 4096
 
 
 class Validity(NamedTuple):
-    """Small tensors on the device, which say whether one forward pass can give an update."""
+    """Small tensors on the device, which say whether one backward pass can give an update."""
 
-    zero_or_nan: Tensor  # NaN if its gradient will not be finite
+    factor: Tensor  # from `gradient_factor`
     labels_good: Tensor | None  # None if the host has checked them
     weight_bits: Tensor | None = None  # `spot_check` of the weight that it used
 
@@ -53,6 +53,12 @@ def _one(device: torch.device) -> Tensor:
     return torch.ones((), dtype=torch.float32, device=device)
 
 
+def gradient_factor(upstream: Tensor, zero_or_nan: Tensor) -> Tensor:
+    """1, or NaN if the upstream is not finite or the forward pass has left a NaN."""
+    total = upstream.sum() if upstream.ndim else upstream
+    return torch.addcmul(_one(upstream.device), total, zero_or_nan).as_subclass(GradientFactor)
+
+
 class DeferredGradient:
     """The owner of a head's queue of backward passes, shared by its optimizers.
 
@@ -77,7 +83,8 @@ class DeferredGradient:
         # An optimizer that stepped without the gradient that it expected.
         self.bypassed_by: str | None = None
         self.forward_replay: Replay[Any] = Replay()
-        # The graph's results belong to one forward pass, until a step has changed the weights.
+        self.backward_replay: Replay[Any] = Replay(repeats=1)
+        # The graphs' results belong to one call, until a step has changed the weights.
         self.replay_in_use = False
         internals.after_every_optimizer_step(self._note_step)
 
@@ -97,12 +104,10 @@ class DeferredGradient:
             self.clear()
         return self._queue
 
-    def attach(
-        self, shape: Sequence[int], make_pass: Callable[[Tensor], tuple[Pass, Validity]]
-    ) -> Tensor:
-        """A tensor that depends on a trained parameter, and whose gradient becomes a pass."""
-        parameter = next(p for p in self.parameters if p.requires_grad)
-        probe = _Probe.apply(parameter, shape, lambda up: self._arriving.append(make_pass(up)))
+    def probe(self) -> Tensor:
+        """A scalar that depends on a trained parameter. See `send`."""
+        weight = self.parameters[0]
+        probe = _Probe.apply(weight if weight.requires_grad else self.parameters[-1], self)
         accumulator = probe.grad_fn.next_functions[0][0]
         if accumulator.metadata.get("mpsoftmax") is not self.proxy:
             accumulator.metadata["mpsoftmax"] = self.proxy
@@ -111,21 +116,24 @@ class DeferredGradient:
 
     def deliver(self) -> None:
         weight, arriving, self._arriving = self.parameters[0], self._arriving, []
-        for new, (zero_or_nan, good, bits) in arriving:
+        for new, (factor, good, bits) in arriving:
             if self.proxy.device != weight.device:
                 self.proxy.data = self.proxy.data.to(weight.device)
             if queue := self.queue():
                 queue.scale(self.factor)
-                zero_or_nan = zero_or_nan + self.factor * 0
+                factor = factor + self.factor * 0
             self._queue.add(new)
             if good is not None:
                 self.labels_good = good if self.labels_good is None else self.labels_good & good
             if bits is not None:
                 self.weight_bits.append(bits)
                 self.weight_versions.add(version_of(weight))
-            upstream = new.upstream.sum() if new.upstream.ndim else new.upstream
-            factor = torch.addcmul(_one(weight.device), upstream, zero_or_nan)
-            self.proxy.grad = factor.as_subclass(GradientFactor)
+            self.proxy.grad = factor
+
+    @property
+    def idle(self) -> bool:
+        """Whether no pass waits, or is on its way."""
+        return not (self._arriving or self.queue())
 
     def check_in_charge(self) -> None:
         """Raise if someone has expected a stored gradient since the last call."""
@@ -151,12 +159,18 @@ class DeferredGradient:
         elif self.queue() and any(p is weight for g in optimizer.param_groups for p in g["params"]):
             self.bypassed_by = type(optimizer).__name__
 
-    def replayed_alone(self) -> BackwardPass | None:
-        """The only pass, if there is one and the graph made it."""
-        first, result = self._queue.passes()[0], self.forward_replay.result
-        if len(self._queue) > 1 or result is None or not isinstance(first, BackwardPass):
-            return None
-        return first if first.forward.batch is result.forward.batch else None
+    def replayed_alone(self) -> bool:
+        """Whether there is only one pass, and the graphs made it.
+
+        Its upstream and the whole gradient's factor then lie where the backward graph put them.
+        """
+        (first, *others), result = self._queue.passes(), self.backward_replay.result
+        if others or result is None or first.upstream is not result.upstream:
+            return False
+        if self.proxy.grad is not result.validity.factor:
+            result.validity.factor.copy_(self.factor)
+            self.proxy.grad = result.validity.factor
+        return True
 
     def clear(self) -> None:
         for waiting in self._queue.passes():
@@ -177,13 +191,20 @@ def _deliver(owner: weakref.ref[DeferredGradient], gradients: Any) -> None:
         deferred.deliver()
 
 
+def send(probe: Tensor, new: Pass, validity: Validity) -> None:
+    """In a backward pass: the pass joins the queue if autograd goes on through the probe."""
+    node: Any = probe.grad_fn
+    node.arrival = (new, validity)
+
+
 class _Probe(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, shape: Sequence[int], receive: Any) -> Tensor:
-        ctx.receive = receive
-        return parameter.new_empty((), dtype=torch.float32).expand(shape)
+    def forward(ctx: Any, parameter: Tensor, owner: DeferredGradient) -> Tensor:
+        ctx.owner = owner
+        ctx.set_materialize_grads(False)
+        return _one(parameter.device).detach()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
-        ctx.receive(upstream)
-        return None, None, None
+    def backward(ctx: Any, _: None) -> tuple[None, None]:
+        ctx.owner._arriving.append(vars(ctx).pop("arrival"))
+        return None, None

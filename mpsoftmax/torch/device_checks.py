@@ -17,20 +17,33 @@ def reading_waits(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def _kind(values: Tensor) -> Hashable:
+    return values.shape, values.dtype, values.device
+
+
 class DeviceCheck:
     """Starts copying the values to the host. Work that is queued afterwards does not delay it."""
 
     def __init__(self, values: Tensor, test: Test) -> None:
-        self._values, self._test = values.to("cpu", non_blocking=True, copy=True), test
-        self._copied: torch.cuda.Event | None = None
-        if values.is_cuda:
-            self._copied = torch.cuda.current_stream(values.device).record_event()
+        self.kind = _kind(values)
+        with torch.inference_mode(False):
+            self._copy = torch.empty_like(values, device="cpu", pin_memory=values.is_cuda)
+        self._values = self._copy.numpy()
+        self._copied = torch.Event(values.device) if values.is_cuda else None
+        self.start(values, test)
+
+    def start(self, values: Tensor, test: Test) -> None:
+        """Once finished, it can check other values of the same kind in the same memory."""
+        self._test = test
+        self._copy.copy_(values, non_blocking=True)
+        if self._copied is not None:
+            self._copied.record(torch.accelerator.current_stream(values.device))
 
     def finish(self) -> None:
         """Wait for the copy, and test it."""
         if self._copied is not None:
             self._copied.synchronize()
-        self._test(self._values.numpy())
+        self._test(self._values)
 
 
 class _Alarm:
@@ -61,16 +74,20 @@ class LaterChecks:
     def __init__(self) -> None:
         self._this_step: list[DeviceCheck] = []
         self._due: list[DeviceCheck] = []
+        self._finished: list[DeviceCheck] = []
         self._alarms: dict[Hashable, _Alarm] = {}
 
     def add_to_step(self, values: Tensor, test: Test) -> None:
         """The first call after the step waits for the values, while the GPU does the update."""
-        self._this_step.append(DeviceCheck(values, test))
+        if self._finished and (check := self._finished.pop(0)).kind == _kind(values):
+            check.start(values, test)
+        else:
+            check = DeviceCheck(values, test)
+        self._this_step.append(check)
 
     def alarm_unless(self, good: Tensor, evidence: Tensor, test: Test) -> None:
         """The first call that finds the alarm set tests the evidence. None waits for it."""
-        kind = (evidence.shape, evidence.dtype, evidence.device)
-        if kind not in self._alarms:
+        if (kind := _kind(evidence)) not in self._alarms:
             self._alarms[kind] = _Alarm(evidence, test)
         self._alarms[kind].set_unless(good, evidence)
 
@@ -80,6 +97,7 @@ class LaterChecks:
     def raise_due(self) -> None:
         due, self._due = self._due, []
         _finish(due, "the last step left the head unchanged")
+        self._finished = due or self._finished
         _finish(self._alarms.values(), "an earlier step went wrong")
 
 

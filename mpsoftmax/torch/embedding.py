@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from torch import Tensor
 from mpsoftmax.core import checks
 from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.lookup import check_tied, look_up
+from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.core.passes import LookupPass
-from mpsoftmax.torch import batch, device_checks
-from mpsoftmax.torch.call import refuse_second_derivative, refuse_stored_gradient
-from mpsoftmax.torch.deferred import Validity
+from mpsoftmax.torch import batch, device_checks, replay
+from mpsoftmax.torch.deferred import Validity, gradient_factor, send
+from mpsoftmax.torch.function import refuse_second_derivative, refuse_stored_gradient
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 
 # `LocalBatch.mode` of a lookup. It differs from those of the head's own calls.
@@ -81,7 +82,7 @@ class ShardedEmbedding(torch.nn.Module):
             return batch.LocalBatch(tokens.numel(), False, tokens.is_floating_point(), mode)
 
         # A lookup's size is no part of `fixed_batch`'s promise, so the hosts always agree on it.
-        whole = head._agree(describe, may_be_fixed=False)
+        whole = head._start_agreeing(describe, replay.capturing(head.weight.device))()
         shape = (*tokens.shape, head.in_features)
         if not any(whole.sizes):
             return head.weight.new_empty(shape, dtype=self.dtype)
@@ -93,7 +94,8 @@ class ShardedEmbedding(torch.nn.Module):
 def _look_up(
     head: ShardedSoftmaxHead, tokens: Tensor, whole: batch.GlobalBatch, learning: bool
 ) -> Tensor:
-    shard, deferred = head._bound_shard(), head._deferring() if learning else None
+    shard = head._bound_shard()
+    deferred = head._deferring(head._own_parameters()) if learning else None
     exchange = head._ranks.exchange(shard.ops, whole.sizes)
     everyone = batch.Labels(
         exchange.share(tokens)[0], checks.Classes(head.num_classes, noun="token")
@@ -108,40 +110,37 @@ def _look_up(
         check.finish()
     if not learning:
         return vectors
-    if deferred is None:
-        source = _Rows.apply(head.weight, shard.ops, rows)
-    else:
-        validity, shape = Validity(vectors.new_zeros(()), good), (len(rows), head.in_features)
-        source = deferred.attach(shape, lambda upstream: (LookupPass(rows, upstream), validity))
-    return _Gathered.apply(source, vectors, exchange, head._ranks.size)
+    lookup = _Lookup(shard.ops, exchange, rows, good)
+    source = head.weight if deferred is None else deferred.probe()
+    return _LookupFunction.apply(source, vectors, lookup, deferred is not None)
 
 
-class _Gathered(torch.autograd.Function):
-    """Returns this rank's `vectors`. `source` gets the whole batch's (B, D) gradient."""
+class _Lookup(NamedTuple):
+    ops: Ops
+    exchange: Exchange
+    rows: Tensor  # (B,) each token's row in the shard, or -1
+    tokens_good: Tensor
+
+
+class _LookupFunction(torch.autograd.Function):
+    """Returns this rank's `vectors`. `source` is the weight, or a deferred gradient's probe."""
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, vectors: Tensor, exchange: Exchange, size: int) -> Tensor:
-        ctx.exchange, ctx.size = exchange, size
+    def forward(ctx: Any, source: Tensor, vectors: Tensor, lookup: _Lookup, defers: bool) -> Tensor:
+        ctx.source, ctx.lookup, ctx.defers = source, lookup, defers
         return vectors.detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
+        (ops, exchange, rows, good), gradient = ctx.lookup, None
         # The objective is the mean over ranks, as in DDP.
-        return ctx.exchange.share(upstream)[0] / ctx.size, None, None, None
-
-
-class _Rows(torch.autograd.Function):
-    """Stands for `weight[rows]` in the graph, and adds repeated rows in a fixed order."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, ops: Any, rows: Tensor) -> Tensor:
-        ctx.ops, ctx.rows, ctx.weight = ops, rows, weight.detach()
-        return weight.new_empty(()).expand(len(rows), weight.shape[1])
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_stored_gradient(ctx.weight)
-        gradient = ctx.ops.full(ctx.weight.shape, 0)
-        ctx.ops.add_rows(gradient, ctx.rows, upstream)
-        return gradient, None, None
+        upstream = exchange.share(upstream)[0] / exchange.processes
+        if ctx.defers:
+            factor = gradient_factor(upstream, upstream.new_zeros(()))
+            send(ctx.source, LookupPass(rows, upstream), Validity(factor, good))
+        else:
+            refuse_stored_gradient(ctx.source)
+            gradient = ops.full(ctx.source.shape, 0)
+            ops.add_rows(gradient, rows, upstream)
+        return gradient, None, None, None

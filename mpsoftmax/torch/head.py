@@ -35,6 +35,7 @@ from mpsoftmax.torch.call_state import DeviceSamplingState, RecentCalls, recompu
 from mpsoftmax.torch.collectives import OneRank, Ranks, ranks_of
 from mpsoftmax.torch.deferred import DeferredGradient
 from mpsoftmax.torch.device_checks import LaterChecks
+from mpsoftmax.torch.function import HeadFunction
 from mpsoftmax.torch.placement import Placement, refuse_dtensor
 from mpsoftmax.torch.state_tensors import Rows
 
@@ -215,22 +216,30 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self, embeddings: Tensor, labels: Tensor, reduction: str, for_scores: bool = False
     ) -> Tensor:
         """The reduced loss, or the (b,) losses or (b, 3) scores."""
-        options, weight, recording = self._options, self.weight, torch.is_grad_enabled()
-        learning = recording and any(p.requires_grad for p in self._own_parameters())
+        options, parameters = self._options, self._own_parameters()
+        recording, device = torch.is_grad_enabled(), parameters[0].device
+        learning = recording and (parameters[0].requires_grad or parameters[-1].requires_grad)
 
         def describe() -> batch.LocalBatch:
             checks.one_of("reduction", reduction, _REDUCTIONS)
-            rows = batch.check_embeddings(embeddings, options, weight.device)
+            rows = batch.check_embeddings(embeddings, options, device)
             batch.check_labels(labels, embeddings, options)
             kind = len(_REDUCTIONS) if for_scores else _REDUCTIONS.index(reduction)
             mode = self.training + 2 * recording + 4 * learning + 8 * kind
             wants = recording and embeddings.requires_grad
             return batch.LocalBatch(rows, wants, labels.is_floating_point(), mode)
 
-        self._raise_for_earlier_calls(learning)
-        whole = self._agree(describe)
-        if learning and not recomputing():
-            self._placement.check_training(self)
+        capturing, first_run = replay.capturing(device), not recomputing()
+        if not capturing:
+            self._raise_for_earlier_calls(learning and first_run)
+        agreement = self._start_agreeing(describe, capturing, self._fixed_batch and self.training)
+        # While the hosts talk:
+        dtype, state = batch.product_dtype(embeddings, options), self._margin_state()
+        shard, deferred = self._bound_shard(), self._deferring(parameters) if learning else None
+        sources = parameters if deferred is None else [deferred.probe()]
+        whole = agreement()
+        if learning and first_run and not capturing:
+            self._placement.check_training(self, deferred is not None)
         x = embeddings if embeddings.ndim == 2 else embeddings.flatten(0, -2)
         if whole.wants_gradient and not x.requires_grad:
             # The other ranks' backward passes need this one's.
@@ -241,18 +250,15 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
                 return getattr(nothing, reduction)()
             return nothing[:, None].expand(0, 3) if for_scores else nothing
 
-        dtype, state = batch.product_dtype(embeddings, options), self._margin_state()
         settings = CallSettings(
             options, dtype, whole.wants_gradient, learning, None, state, for_scores=for_scores
         )
         if self.training:
             settings = self._for_training(settings, x, labels)
-        deferred = self._deferring() if learning else None
-        shard, later = self._bound_shard(), self._later_checks
-        fixed = self._fixed_batch and self.training
+        fixed, later = self._fixed_batch and self.training, self._later_checks
         call = Call(shard, self._ranks, whole, settings, reduction, deferred, later, fixed)
-        result = call.apply(x, labels, weight, self.bias)
-        if self.training and self._changes_with_calls and not recomputing():
+        result = HeadFunction.apply(call, labels, x, *sources)
+        if self.training and first_run and self._changes_with_calls:
             self._recent_calls.add(x, labels, settings.key, state)
         return result
 
@@ -270,29 +276,26 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         return settings._replace(key=past.key, margin_state=past.margin_state)
 
     def _raise_for_earlier_calls(self, learning: bool) -> None:
-        if replay.capturing(self.weight.device):
-            return
         with self._ranks.failures:
             self._later_checks.raise_due()
-            if learning and (deferred := self._deferred_gradient()) and not recomputing():
+            if learning and (deferred := self._deferred_gradient()):
                 deferred.check_in_charge()
 
-    def _agree(
-        self, describe: Callable[[], batch.LocalBatch], may_be_fixed: bool = True
-    ) -> batch.GlobalBatch:
+    def _start_agreeing(
+        self, describe: Callable[[], batch.LocalBatch], capturing: bool, fixed: bool = False
+    ) -> batch.Agreement:
         def checked() -> batch.LocalBatch:
             self._placement.check(self)
             return describe()
 
-        fixed = may_be_fixed and self._fixed_batch and self.training
-        if replay.capturing(self.weight.device):
+        if capturing:
             if not fixed:
                 raise ValueError(
                     "a CUDA graph can hold only training calls of a head with fixed_batch=True"
                 )
             self._in_users_graph = True
-        agree = self._fixed_batches.agree if fixed else batch.agree
-        return agree(self._ranks, self._options, checked)
+        start = self._fixed_batches.start_agreeing if fixed else batch.start_agreeing
+        return start(self._ranks, self._options, checked)
 
     def _next_key(self) -> Tensor | int | None:
         sampling, sampled = self._sampling, self._options.sample_rate < 1
@@ -310,11 +313,10 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         options = self._options
 
         def describe() -> batch.LocalBatch:
-            self._placement.check(self)
             rows = batch.check_embeddings(embeddings, options, self.weight.device)
             return batch.LocalBatch(rows, mode=-checked_k(k, options))
 
-        sizes, shard = batch.agree(self._ranks, options, describe).sizes, self._bound_shard()
+        sizes, shard = self._start_agreeing(describe, capturing=False)().sizes, self._bound_shard()
         x, shape = embeddings.reshape(-1, options.width).float(), (*embeddings.shape[:-1], k)
         if not any(sizes):
             return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape)
@@ -366,10 +368,10 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     def _deferred_gradient(self) -> DeferredGradient | None:
         return None if self._deferred is None else self._deferred()
 
-    def _deferring(self) -> DeferredGradient | None:
+    def _deferring(self, parameters: list[Tensor]) -> DeferredGradient | None:
         """Where this call's gradient goes, unless it must be stored."""
         deferred = self._deferred_gradient()
-        return deferred if deferred and deferred.takes(self._own_parameters()) else None
+        return deferred if deferred and deferred.takes(parameters) else None
 
     def _end_step(self) -> None:
         if deferred := self._deferred_gradient():
@@ -384,8 +386,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
 
     def _bound_shard(self) -> Shard:
         """The engine, pointed at the parameters as they are now."""
-        weight, deferred = self.weight, self._deferred_gradient()
-        if weight.dtype != getattr(torch, dtype := self.weight_dtype) or not weight.is_contiguous():
+        weight, deferred, dtype = self.weight, self._deferred_gradient(), self._options.weight_dtype
+        if weight.dtype != getattr(torch, dtype) or not weight.is_contiguous():
             raise TypeError(f"the head's weight must stay contiguous {dtype}, not {weight.dtype}")
         if self._shard is None or self._shard.weight.device != weight.device:
             self._shard = make_shard(self.engine, weight.device, self._classes, self._options)

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from mpsoftmax.core.checks import real_number
-from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
@@ -140,18 +139,18 @@ class _ShardOptimizer(torch.optim.Optimizer):
             self._check_capture(lr)
         rules = [self._rule(p) if p.requires_grad else None for p in head._own_parameters()]
         scaler = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
-        inputs: list[Any] = [deferred.factor, lr if isinstance(lr, Tensor) else float(lr), *scaler]
+        scalars = [lr if isinstance(lr, Tensor) else float(lr), *scaler]
         apply = partial(self._apply, shard, rules)
-        if (only := deferred.replayed_alone()) is None:
-            apply(deferred.queue(), *inputs)
+        if not deferred.replayed_alone():
+            apply(deferred.queue(), *scalars)
             return
-        # The forward graph's own pass is in the signature, and so lives as long as this graph.
-        forward, operand = deferred.forward_replay.result.forward, operand_copy_of(shard)
+        operand = operand_copy_of(shard)
         arrays = [r and (r.rule, replay.addresses(*r.state, r.steps)) for r in rules]
         self._replay(
-            (forward, operand.place, head._sampling.seed, *arrays),
-            lambda up, *rest: apply(PassQueue([BackwardPass(only.forward, up)]), *rest),
-            [only.upstream, *inputs],
+            (deferred.backward_replay.result, operand.place, head._sampling.seed, *arrays),
+            partial(apply, deferred.queue()),
+            scalars,
+            shard.weight.device,
         )
         if rules[0] is not None:
             operand.mark(shard.weight)
@@ -160,7 +159,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
         self, shard: Shard, rules: list[_Rule | None], queue: PassQueue, *scalars: Any
     ) -> None:
         """The step's work on the device, which decides by itself whether the step happens."""
-        factor, lr, loss_scale, overflow = scalars
+        factor, (lr, loss_scale, overflow) = self._deferred.factor, scalars
         flags = [self._weights_are_the_passes(shard.weight), self._deferred.labels_good]
         if overflow is not None:
             flags.append(overflow.sum() == 0)

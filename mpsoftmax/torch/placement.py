@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from mpsoftmax.torch import drift, internals, replay, state_dicts
+from mpsoftmax.torch import drift, internals, state_dicts
 from mpsoftmax.torch.state_dicts import Head
 
 # Training calls between two comparisons of what the ranks should hold alike.
@@ -72,15 +72,10 @@ class Placement:
             raise ValueError(_overwritten("the head"))
         self._checked_range = seen
 
-    def check_training(self, head: Head) -> None:
+    def check_training(self, head: Head, deferring: bool) -> None:
         """In each call that trains the head, once its ranks have agreed on it."""
-        if replay.capturing(head.weight.device):
-            return
         self._calls += 1
         due = self._calls == 2 or self._calls % COMPARE_EVERY == 0
-        if self.model() is None and _world_size() == 1 and self._replicator() is None:
-            return
-        deferring = head._deferring() is not None
         if (model := self.model()) is not None:
             _refuse_torch_clipping(head.weight, deferring)
             if due and head._ranks.size > 1:

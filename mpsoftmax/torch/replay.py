@@ -24,6 +24,10 @@ _REPEATS = 3
 _thread = threading.local()
 
 
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -67,34 +71,47 @@ class Replay(Generic[T]):
     tensors that it closes over. A graph's results are overwritten by its next replay.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, repeats: int = _REPEATS) -> None:
+        self._repeats = repeats
         self._seen: tuple[Hashable, int] = (None, 0)
-        self._signature: Hashable = None
+        self._signature: Any = None
         self._actions: list[Callable[[], None]] = []
         self._inputs: list[Tensor | None] = []
         self.result: Any = None
 
-    def __call__(self, signature: Hashable, function: Callable[..., T], inputs: Sequence[Any]) -> T:
-        """The first input is a tensor. In a graph, the function gets the numbers as tensors too."""
+    def input_for(self, signature: Hashable) -> Tensor | None:
+        """Where graphs of this signature read their first input. Filling it saves a copy."""
+        return self._inputs[0] if self._signature and self._signature[0] == signature else None
+
+    def __call__(
+        self,
+        signature: Hashable,
+        function: Callable[..., T],
+        inputs: Sequence[Any],
+        device: torch.device,
+    ) -> T:
+        """In a graph, the function gets the numbers as tensors too."""
         kinds: list[Any] = [
             (a.shape, a.dtype) if isinstance(a, Tensor) else type(a) for a in inputs
         ]
-        signature = (signature, tuple(kinds))
-        self._seen = (signature, self._seen[1] + 1 if signature == self._seen[0] else 1)
+        signature = (signature, *kinds)
         if signature != self._signature:
-            if self._seen[1] < _REPEATS:
+            self._seen = (signature, self._seen[1] + 1 if signature == self._seen[0] else 1)
+            if self._seen[1] < self._repeats:
                 return function(*inputs)
-            self._capture(function, inputs)
+            self._capture(function, inputs, device)
             self._signature = signature
+        self._seen = (None, 0)
         for static, value in zip(self._inputs, inputs, strict=True):
-            if static is not None:
+            if static is not None and static is not value:
                 (static.copy_ if isinstance(value, Tensor) else static.fill_)(value)
         for action in self._actions:
             action()
         return self.result
 
-    def _capture(self, function: Callable[..., T], inputs: Sequence[Any]) -> None:
-        device = inputs[0].device
+    def _capture(
+        self, function: Callable[..., T], inputs: Sequence[Any], device: torch.device
+    ) -> None:
         self._signature, self._actions, self.result = None, [], None
         self._inputs = [_static(value, device) for value in inputs]
         # A graph cannot use the memory that the eager steps have left in the cache.

@@ -22,6 +22,7 @@ from mpsoftmax.torch import (
     device_checks,
 )
 from mpsoftmax.torch import head as head_module
+from tests import fake_graphs
 from tests.reference import (
     MORE_SETTINGS,
     SETTINGS,
@@ -98,13 +99,12 @@ def scores_equal_the_dense_model(engine, sizes):
 
 
 def a_fixed_batch_needs_no_word_between_the_hosts(engine, sizes):
-    """On a GPU, the later steps replay as graphs between the collectives."""
     problem, mine, last = make_problem(sum(sizes), 29, 16), my_rows(sizes), len(sizes) - 1
     head = make_head(problem, engine=engine, fixed_batch=True, **ARCFACE)
     optimizer, weight = ShardSGD(head, lr=0.1), problem.weight.astype(float)
     x, y = on_device(problem.x[mine]), on_device(problem.y[mine])
     with pytest.MonkeyPatch.context() as patch:
-        for _ in range(8 if x.is_cuda else 2):
+        for _ in range(2):
             head(x.requires_grad_(), y, "sum").backward()
             optimizer.step()
             ones = np.ones(len(problem.y))
@@ -113,6 +113,7 @@ def a_fixed_batch_needs_no_word_between_the_hosts(engine, sizes):
                 - 0.1 * dense(problem._replace(weight=weight, upstream=ones), **ARCFACE).weight
             )
             patch.setattr(collectives._Hosts, "allgather", lambda *_: pytest.fail("hosts talked"))
+            patch.setattr(head._ranks, "start_allgather", lambda *_: pytest.fail("hosts talked"))
     assert_close(problem.weight - head.get_weight(), problem.weight - weight)
     with pytest.raises(ValueError, match="fixed_batch=True promises"):
         head(torch.cat([x, x, x.new_ones(1, 16)]), y.new_zeros(2 * len(y) + 1), "sum")
@@ -122,6 +123,33 @@ def a_fixed_batch_needs_no_word_between_the_hosts(engine, sizes):
         optimizer.step()
         with pytest.raises(ValueError, match="same on every rank"):
             head.eval()(x, y)
+
+
+def steps_replay_as_graphs_between_the_collectives(engine, sizes, reduction, fixed):
+    problem, mine = make_problem(sum(sizes), 29, 16), my_rows(sizes)
+    with pytest.MonkeyPatch.context() as patch:
+        if DEVICE.type == "cpu":
+            fake_graphs.install_for_heads(patch.setattr)
+            engine = "native"
+        head = make_head(problem, engine=engine, fixed_batch=fixed, **ARCFACE)
+        optimizer = ShardSGD(head, lr=0.01)
+        for step in range(1, 7):
+            before = head.get_weight()
+            x = on_device(problem.x[mine], requires_grad=True)
+            # Ranks weigh the loss differently, and differently in each step.
+            (
+                head(x, on_device(problem.y[mine]), reduction).sum() * (step + dist.get_rank())
+            ).backward()
+            optimizer.step()
+    assert optimizer._replay._actions, "the step was not replayed"
+    factors = step + np.arange(len(sizes))
+    upstream = (
+        np.repeat(factors, sizes) if reduction == "none" else np.full(sum(sizes), factors.sum())
+    )
+    expected = dense(problem._replace(weight=before, upstream=upstream.astype(float)), **ARCFACE)
+    if len(x):
+        assert_close(x.grad, expected.x[mine])
+    assert_close(before - head.get_weight(), 0.01 * expected.weight / len(sizes))
 
 
 def arguments_are_compared(engine):
@@ -212,6 +240,8 @@ def main(rank, size, backend, engine, folder):
                 )
     scores_equal_the_dense_model(engine, unequal)
     a_fixed_batch_needs_no_word_between_the_hosts(engine, equal if size < 3 else unequal)
+    steps_replay_as_graphs_between_the_collectives(engine, equal, "sum", fixed=True)
+    steps_replay_as_graphs_between_the_collectives(engine, unequal, "none", fixed=False)
     if size > 1:
         arguments_are_compared(engine)
     with pytest.MonkeyPatch.context() as patch:

@@ -2,13 +2,30 @@ import pytest
 import torch
 
 from mpsoftmax.torch import ShardAdamW, ShardSGD, clip_grad_norm_, replay
-from tests.reference import MORE_SETTINGS, SETTINGS, assert_close, make_problem
-from tests.torch.harness import ENGINES, make_head, on_device
+from tests import fake_graphs
+from tests.reference import MORE_SETTINGS, SETTINGS, assert_close, make_problem, own_loss
+from tests.torch.harness import DEVICE, ENGINES, make_head, on_device
 
-pytestmark = pytest.mark.gpu
+# Without a GPU, the graphs are `fake_graphs`, which cannot hold Triton's kernels.
+REPLAYING_ENGINES = ["native", pytest.param("triton", marks=pytest.mark.gpu)]
+LOSSES = {
+    "mean": lambda head, x, y: head(x, y),
+    "rows": lambda head, x, y: (head(x, y, "none") * x[:, 0].detach()).sum(),
+    "scores": lambda head, x, y: own_loss(*head.scores(x, y)[:2]).mean(),
+}
 
 
-def train(name, kind, **options):
+@pytest.fixture
+def replays(monkeypatch):
+    """Each graph, as often as it was replayed."""
+    if DEVICE.type == "cpu":
+        fake_graphs.install_for_heads(monkeypatch.setattr)
+    seen, stock = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(g) or stock(g))
+    return seen
+
+
+def train(name, kind, loss_of=LOSSES["mean"], **options):
     """Every loss and gradient of a run with all that may happen between replays."""
     problem = make_problem(13, 300, 16, **SETTINGS[name])
     head = make_head(problem, seed=0, compute_dtype="bfloat16", **SETTINGS[name], **options)
@@ -19,9 +36,9 @@ def train(name, kind, **options):
         for number in range(2 if step == 8 else 1):
             batch = make_problem(13 if step < 15 else 7, 300, 16, seed=step + 99 * number)
             x = on_device(batch.x, requires_grad=True)
-            loss = head(x, on_device(batch.y + (300 if step == 12 else 0)))
+            loss = loss_of(head, x, on_device(batch.y + (300 if step == 12 else 0)))
             (loss * (step + 1)).backward()
-            results += [loss.detach().nan_to_num(), x.grad]
+            results += [a.nan_to_num() if step == 12 else a for a in (loss.detach(), x.grad)]
         if step == 9:
             results.append(clip_grad_norm_(head, 0.1))
         optimizer.step()
@@ -33,25 +50,110 @@ def train(name, kind, **options):
     return [*results, *head.state_dict().values()]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(
-    ("name", "kind", "sample_rate"),
-    [
-        ("arcface", ShardSGD, 1.0),
-        ("adaface", ShardAdamW, 0.2),
-        ("bias-smoothed-ignored", ShardSGD, 0.02),
-    ],
-)
-def test_graphs_give_the_same_bits(name, kind, sample_rate, engine, monkeypatch):
-    replays, stock = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or stock(g))
-    replayed = train(name, kind, sample_rate=sample_rate, engine=engine)
-    assert len(set(replays)) == 4
+def assert_same_bits_without_graphs(run, replayed, monkeypatch):
     monkeypatch.setattr(replay, "LAUNCH_BOUND", 0)
-    for ours, expected in zip(replayed, train(name, kind, sample_rate=sample_rate, engine=engine)):
+    for ours, expected in zip(replayed, run(), strict=True):
         assert torch.equal(ours, expected)
 
 
+@pytest.mark.parametrize("engine", REPLAYING_ENGINES)
+@pytest.mark.parametrize(
+    ("name", "kind", "sample_rate", "loss"),
+    [
+        ("arcface", ShardSGD, 1.0, "mean"),
+        ("arcface", ShardSGD, 1.0, "scores"),
+        ("adaface", ShardAdamW, 0.2, "mean"),
+        ("bias-smoothed-ignored", ShardSGD, 0.02, "mean"),
+        ("bias-smoothed-ignored", ShardSGD, 1.0, "rows"),
+    ],
+)
+def test_graphs_give_the_same_bits(name, kind, sample_rate, loss, engine, replays, monkeypatch):
+    def run():
+        return train(name, kind, LOSSES[loss], sample_rate=sample_rate, engine=engine)
+
+    replayed = run()
+    # Both passes and the step, for each of two batch sizes.
+    assert len(set(replays)) == 6
+    assert_same_bits_without_graphs(run, replayed, monkeypatch)
+
+
+def backward_twice(head, optimizer, x, y):
+    loss = head(x, y)
+    (loss * 2).backward(retain_graph=True)
+    (loss * 3).backward()
+
+
+def embeddings_gradient_first(head, optimizer, x, y):
+    loss = head(x, y)
+    (first,) = torch.autograd.grad(loss * 2, x, retain_graph=True)
+    (loss * 3).backward()
+    x.grad += first
+
+
+def two_calls_in_one_backward(head, optimizer, x, y):
+    (head(x, y) * 2 + head(x * x, y) * 3).backward()
+
+
+def later_call_goes_back_first(head, optimizer, x, y):
+    first, second = head(x, y), head(x * x, y)
+    (second * 2).backward()
+    (first * 3).backward()
+
+
+def first_pass_discarded(head, optimizer, x, y):
+    loss = head(x, y)
+    (loss * 2).backward(retain_graph=True)
+    optimizer.zero_grad()
+    (loss * 3).backward()
+
+
+def gradients_replaced(head, optimizer, x, y):
+    head(x, y).backward()
+    for parameter in optimizer.param_groups[0]["params"]:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad / 4
+
+
+def overflow(head, optimizer, x, y):
+    (head(x, y) * float("inf")).backward()
+    assert optimizer.param_groups[0]["params"][-1].grad.isnan()
+    optimizer.zero_grad()
+    x.grad.zero_()
+
+
+@pytest.mark.parametrize(
+    "unusual",
+    [
+        backward_twice,
+        embeddings_gradient_first,
+        two_calls_in_one_backward,
+        later_call_goes_back_first,
+        first_pass_discarded,
+        gradients_replaced,
+        overflow,
+    ],
+)
+def test_a_replay_never_overwrites_what_is_still_needed(unusual, replays, monkeypatch):
+    def run():
+        problem, results = make_problem(13, 300, 16), []
+        head = make_head(problem, **SETTINGS["arcface"])
+        optimizer = ShardSGD(head, 0.1, 0.9)
+        for step in range(12):
+            x = on_device(problem.x + step, requires_grad=True)
+            if step in (8, 9):
+                unusual(head, optimizer, x, on_device(problem.y))
+            else:
+                head(x, on_device(problem.y)).backward()
+            optimizer.step()
+            results += [x.grad, head.weight.detach().clone()]
+        return results
+
+    replayed = run()
+    assert len(set(replays)) == 3
+    assert_same_bits_without_graphs(run, replayed, monkeypatch)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
     ("name", "kind", "sample_rate"),
@@ -92,6 +194,7 @@ def test_a_fixed_batch_step_inside_the_users_own_graph(name, kind, sample_rate, 
             assert_close(ours, expected, 1e-3)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("fixed", "message"), [(False, "fixed_batch=True"), (True, "lr as a tensor")]
 )
@@ -113,13 +216,17 @@ def test_a_capture_that_would_go_wrong_is_refused(fixed, message):
             step()
 
 
-def test_graphs_read_the_half_precision_copy_but_never_a_stale_one(monkeypatch):
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "weight_dtype"), [(16, "float32"), (512, "float32"), (512, "bfloat16")]
+)
+def test_graphs_read_the_half_precision_copy_but_never_a_stale_one(
+    width, weight_dtype, monkeypatch
+):
     from mpsoftmax.engines.triton import class_rows
 
-    problem, options = (
-        make_problem(13, 300, 16),
-        SETTINGS["arcface"] | {"compute_dtype": "bfloat16"},
-    )
+    problem = make_problem(13, 300, width)
+    options = SETTINGS["arcface"] | {"compute_dtype": "bfloat16", "weight_dtype": weight_dtype}
     head, copies = make_head(problem, **options), []
     optimizer, x, y = ShardSGD(head, 0.1), on_device(problem.x), on_device(problem.y)
     monkeypatch.setattr(class_rows.operand, "pre_run_hooks", [lambda *a, **k: copies.append(1)])
@@ -130,6 +237,7 @@ def test_graphs_read_the_half_precision_copy_but_never_a_stale_one(monkeypatch):
         loss = head(x, y)
         if step >= 9:
             fresh = make_head(problem._replace(weight=head.get_weight()), **options)
-            assert torch.equal(loss, fresh(x, y))
+            with torch.no_grad():
+                assert torch.equal(loss, fresh(x, y))
         loss.backward()
         optimizer.step()

@@ -19,10 +19,10 @@ from mpsoftmax.face.trunks.torch import build_trunk
 from mpsoftmax.run import graphs
 from mpsoftmax.run.compiled import CompiledTrunk
 from mpsoftmax.run.devices import Devices
+from tests import fake_graphs
 from tests.conftest import HAS_CUDA
 from tests.face.training import runs
 from tests.reference import assert_close
-from tests.run import fake_graphs
 
 CLASSES, SPOILED = 40, 2
 DEVICES = Devices("torch", 1, HAS_CUDA)
