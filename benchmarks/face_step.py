@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("--insightface", type=Path, default=Path("peers/insightface"))
     parts = ["insightface", "eager", "compiled"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--steps", type=int, default=15, help="in a round, and in the warm-up")
+    parser.add_argument("--steps", type=int, default=40, help="in a round, and in the warm-up")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, help="keep the results here, as JSON")
     args = parser.parse_args()

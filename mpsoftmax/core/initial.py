@@ -14,6 +14,8 @@ DEFAULT_STD = 0.01
 # Each run of this many elements has its own random stream. Every seed's weights depend on it.
 _STREAM_ELEMENTS = 2**18
 _STREAMS_AT_ONCE = 64
+# With two chunks under way, no core waits for the slowest one of the first.
+_BUFFERS = 3
 
 
 def random_rows(
@@ -21,12 +23,13 @@ def random_rows(
 ) -> Iterator[tuple[range, np.ndarray]]:
     """The rows `classes` of a zero-mean matrix, some 64 MiB at a time.
 
-    All cores draw the next chunk while the caller uses this one, whose array is then overwritten.
+    All cores draw the next chunks while the caller uses this one, whose array is then overwritten.
     """
     stream_rows = max(1, _STREAM_ELEMENTS // width)
     all_streams = range(classes.start // stream_rows, (classes.stop - 1) // stream_rows + 1)
     chunks = blocks_of(all_streams, _STREAMS_AT_ONCE)
-    buffers = np.empty((min(2, len(chunks)), len(chunks[0]), stream_rows, width), np.float32)
+    ahead = min(_BUFFERS, len(chunks))
+    buffers = np.empty((ahead, len(chunks[0]), stream_rows, width), np.float32)
 
     def draw(stream: int, out: np.ndarray) -> None:
         generator = np.random.default_rng([seed, stream])
@@ -39,11 +42,12 @@ def random_rows(
         out *= np.float32(std)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        drawing = pool.map(draw, chunks[0], buffers[0])
+        drawing = [pool.map(draw, streams, out) for streams, out in zip(chunks, buffers)]
         for number, streams in enumerate(chunks):
-            list(drawing)
-            if number + 1 < len(chunks):
-                drawing = pool.map(draw, chunks[number + 1], buffers[(number + 1) % 2])
+            out = buffers[number % ahead]
+            list(drawing.pop(0))
             drawn = range(streams.start * stream_rows, streams.stop * stream_rows)
             rows = overlap(drawn, classes)
-            yield rows, buffers[number % 2].reshape(-1, width)[as_slice(rows, drawn.start)]
+            yield rows, out.reshape(-1, width)[as_slice(rows, drawn.start)]
+            if number + ahead < len(chunks):
+                drawing.append(pool.map(draw, chunks[number + ahead], out))

@@ -99,8 +99,10 @@ class _ShardOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the accumulated gradient and clear it, so that a second `step` does nothing."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         head, deferred = self._head, self._deferred
         with head._ranks.failures, torch.no_grad():
             deferred.bypassed_by = None

@@ -77,6 +77,7 @@ class Replay(Generic[T]):
         self._signature: Any = None
         self._actions: list[Callable[[], None]] = []
         self._inputs: list[Tensor | None] = []
+        self._numbers: dict[int, float] = {}  # that the inputs hold, by place
         self.result: Any = None
 
     def input_for(self, signature: Hashable) -> Tensor | None:
@@ -102,9 +103,14 @@ class Replay(Generic[T]):
             self._capture(function, inputs, device)
             self._signature = signature
         self._seen = (None, 0)
-        for static, value in zip(self._inputs, inputs, strict=True):
-            if static is not None and static is not value:
-                (static.copy_ if isinstance(value, Tensor) else static.fill_)(value)
+        for place, (static, value) in enumerate(zip(self._inputs, inputs, strict=True)):
+            if static is None or static is value:
+                continue
+            if isinstance(value, Tensor):
+                static.copy_(value)
+            elif value != self._numbers.get(place):
+                static.fill_(value)
+                self._numbers[place] = value
         for action in self._actions:
             action()
         return self.result
@@ -112,7 +118,7 @@ class Replay(Generic[T]):
     def _capture(
         self, function: Callable[..., T], inputs: Sequence[Any], device: torch.device
     ) -> None:
-        self._signature, self._actions, self.result = None, [], None
+        self._signature, self._actions, self._numbers, self.result = None, [], {}, None
         self._inputs = [_static(value, device) for value in inputs]
         # A graph cannot use the memory that the eager steps have left in the cache.
         torch.cuda.empty_cache()
