@@ -189,12 +189,7 @@ def run_triton() -> dict:
     from benchmarks.exact import exact
 
     batch, classes, ctx = 1024, 2**20, [mx.cpu()]
-    rows = [
-        {
-            "head": "three bare products",
-            **timing.time_steps(timing.bare_products(batch, classes, WIDTH)),
-        }
-    ]
+    rows = [{"head": "three bare products", **timing.time_bare_products(batch, classes, WIDTH)}]
     head = make_head(classes, ctx, engine="triton", compute_dtype="bfloat16")
     loss, gradient, _ = exact(
         *(torch.tensor(a).cuda() for a in (*inputs(batch, classes), head.get_weight()))

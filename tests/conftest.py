@@ -37,17 +37,15 @@ def short_blocks(monkeypatch):
     monkeypatch.setattr("mpsoftmax.engines.triton.engine.TritonEngine.block_size", lambda *_: 7)
 
 
-@pytest.fixture(params=["hopper-narrow", "hopper-wide", "portable"])
+@pytest.fixture(params=["hopper", "portable"])
 def tiling(request, monkeypatch):
-    """Makes the Triton engine's 16-bit products take each of their tilings, at any width."""
+    """Makes the Triton engine's 16-bit products take the tiling of each kind of card."""
     from mpsoftmax.engines.triton import exponentials
 
-    hopper = request.param != "portable"
+    hopper = request.param == "hopper"
     if hopper and HAS_CUDA and not exponentials.has_hopper_features(torch.device("cuda")):
         pytest.skip("needs a Hopper card")
     monkeypatch.setattr(exponentials, "has_hopper_features", lambda _: hopper)
-    if request.param == "hopper-wide":
-        monkeypatch.setattr(exponentials, "_NARROW_WIDTH", 0)
 
 
 @pytest.fixture

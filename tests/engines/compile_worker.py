@@ -16,7 +16,7 @@ from mpsoftmax.engines.triton import exponentials
 def shared_bytes(capability, dtype, element, centers=1):
     torch.cuda.get_device_capability = lambda _: divmod(capability, 10)
     hopper = exponentials.has_hopper_features(torch.device("cuda"))
-    tiling = exponentials.choose_tiling(dtype, hopper, 2048, centers)
+    tiling = exponentials.choose_tiling(dtype, hopper, centers)
     rows, classes, depth, warps, stages, descriptors, _ = tiling
     tiles = {"x": [rows, depth], "weight": [classes, depth], "out": [classes // 2, rows]}
     types = {
@@ -28,7 +28,7 @@ def shared_bytes(capability, dtype, element, centers=1):
         **dict.fromkeys(("batch", "count", "first_row", "out_stride"), "i32"),
         "K": "constexpr",
     }
-    constants = {"K": exponentials._Constants(tiling, 2048, 2048, 0.0, 64, centers)}
+    constants = {"K": exponentials._Constants(tiling, 512, 512, 0.0, 64, centers)}
     # Only aligned loads are pipelined, which is what takes shared memory.
     aligned = {(i,): [["tt.divisibility", 16]] for i, t in enumerate(types.values()) if "*" in t}
     source = ASTSource(exponentials._exponentials, types, constants, aligned)

@@ -51,10 +51,13 @@ def test_matches_dense(name, rate, engine, samples):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("smoothing", [0.0, 0.1], ids=["alike", "mixed passes"])
-@pytest.mark.parametrize("name", ["arcface", "scale-100", "plain", "magface"])
-def test_the_rows_themselves_are_the_operand(name, smoothing):
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("arcface", 128), ("arcface", 640), ("scale-100", 128), ("plain", 128), ("magface", 128)],
+)
+def test_the_rows_themselves_are_the_operand(name, width, smoothing):
     options = ALL[name] | {"label_smoothing": 0.0}
-    problem = narrow_problem(300, 5003, 128, **options)
+    problem = narrow_problem(300, 5003, width, **options)
     head = make_head(problem, memory_budget=2**30, **NARROW, **options)
     optimizer = ShardSGD(head, lr=0.01, momentum=1e-9)
     for _ in range(3):

@@ -32,9 +32,8 @@ class Tiling(NamedTuple):
 
 # Chosen by measurement, so that nothing is tuned at run time.
 _HOPPER = Tiling(128, 256, 64, 8, 4, True)
-# Short products leave much of the time to the exponentials, which a second program can overlap.
-_HOPPER_NARROW = Tiling(128, 128, 64, 4, 3, True, programs=2)
-_NARROW_WIDTH = 512
+# After a short product, applying raw rows' norms takes long enough for a second program to help.
+_HOPPER_RAW_ROWS = Tiling(128, 128, 64, 4, 3, True, programs=2)
 _PORTABLE = Tiling(128, 128, 32, 4, 4, False)
 _FLOAT32 = Tiling(128, 64, 32, 4, 3, False)
 # The best logit so far and its centre take twice the registers of a product.
@@ -95,14 +94,16 @@ class _Arrays(NamedTuple):
     limit: float
 
 
-def choose_tiling(dtype: str, hopper: bool, width: int, centers: int = 1) -> Tiling:
+def choose_tiling(
+    dtype: str, hopper: bool, centers: int = 1, short_raw_rows: bool = False
+) -> Tiling:
     if dtype == "float32":
         return _FLOAT32
     if centers > 1:
         return _SUB_CENTERS
     if not hopper:
         return _PORTABLE
-    return _HOPPER_NARROW if width <= _NARROW_WIDTH else _HOPPER
+    return _HOPPER_RAW_ROWS if short_raw_rows else _HOPPER
 
 
 @triton.jit
@@ -271,7 +272,9 @@ def exponentials(
     """Fill `out` (rows, B), given the block's rows and offsets. No array has 2^31 elements."""
     x, (weight, offsets), centers = forward.batch.operand, classes, forward.options.sub_centers
     count, batch = len(out) // centers, out.shape[1]
-    tiling = choose_tiling(forward.dtype, card.hopper, x.shape[1], centers)
+    tiling = choose_tiling(
+        forward.dtype, card.hopper, centers, forward.raw_rows and x.shape[1] <= 512
+    )
     function, limit = logit_functions.function_of(forward)
     class_tiles, parts = triton.cdiv(count, tiling.classes), 1
     programs = class_tiles * triton.cdiv(batch, tiling.rows)
