@@ -64,7 +64,7 @@ def host_classes(parts: list[Any], classes: checks.Classes) -> np.ndarray:
     for name in names:
         checks.label_type(name, classes.number)
     wide = "float64" if any(name.startswith("float") for name in names) else "int64"
-    flat = [part.reshape((-1,)).astype(wide, copy=False).copyto(mx.cpu()) for part in parts]
-    values = mx.nd.concat(*flat, dim=0).asnumpy()
+    flat = [part.reshape((-1,)).astype(wide, copy=False).as_in_context(mx.cpu()) for part in parts]
+    values = (mx.nd.concat(*flat, dim=0) if len(flat) > 1 else flat[0]).asnumpy()
     classes.check(values)
     return values.astype(np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,12 @@ from mpsoftmax.gluon.holder import ShardHolder
 
 def _host(ctx: mx.Context) -> mx.Context:
     return ctx if ctx.device_type == "cpu" else mx.cpu()
+
+
+@lru_cache(maxsize=64)
+def _scalar(device: torch.device, value: float) -> torch.Tensor:
+    """Kept, since the GPU idles while a step's scalars are made."""
+    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 class TritonHolder(ShardHolder):
@@ -72,8 +79,9 @@ class TritonHolder(ShardHolder):
 
     def step_sgd(self, optimizer: Any, slots: dict[str, tuple[int, Any]]) -> None:
         """`slots` gives each updated array's index in the optimizer, and its momentum or None."""
-        scale, enabled = (self.shard.ops.full((), value) for value in (optimizer.rescale_grad, 1))
-        updates = {}
+        shard, updates = self.bound_shard(), {}
+        scalar = partial(_scalar, shard.weight.device)
+        scale, enabled = scalar(optimizer.rescale_grad), scalar(1)
         for role, (index, momentum) in slots.items():
             optimizer._update_count(index)
             lr, decay = optimizer._get_lr(index), optimizer._get_wd(index)
@@ -81,6 +89,6 @@ class TritonHolder(ShardHolder):
                 optimizer.momentum, decay, lr_in_velocity=True, clip=optimizer.clip_gradient or 0
             )
             state = [] if momentum is None else [momentum]
-            updates[role] = TensorUpdate(rule, state, self.shard.ops.full((), lr), scale, enabled)
+            updates[role] = TensorUpdate(rule, state, scalar(lr), scale, enabled)
         if self.queue:
-            self.queue.step(self.bound_shard(), updates.get("weight"), updates.get("bias"))
+            self.queue.step(shard, updates.get("weight"), updates.get("bias"))
