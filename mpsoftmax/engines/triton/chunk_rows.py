@@ -15,7 +15,8 @@ from mpsoftmax.engines.triton.whole_rows import launch, row_tile
 # A target's entry among the exponentials is its slope over the row's factor, so the factor must
 # not vanish. Exponentials stay under e^32: this floor adds at most e^-20 of the target's term.
 _LEAST_FACTOR = tl.constexpr(2.0**-75)
-_SCALED_TOGETHER = tl.constexpr(2048)
+# Elements that the kernels over flat arrays take at a time.
+_TOGETHER = tl.constexpr(2048)
 
 
 @triton.jit
@@ -106,17 +107,51 @@ def finish_chunk(chunk: Any, scores: Any, terms: Any, layer: Any, arrays: Any) -
     launch(_finish_chunk, chunk.x.shape, chunk, scores, terms, layer, arrays, *sizes)
 
 
+@triton.jit(do_not_specialize=["stride", "count", "ignored", "first_class"])
+def _order_rows(
+    labels: tl.tensor,
+    out: tl.tuple,
+    stride: tl.tensor,
+    count: tl.tensor,
+    ignored: tl.tensor,
+    first_class: tl.tensor,
+) -> None:
+    steps, total = tl.arange(0, _TOGETHER).to(tl.int64), 0
+    for start in range(0, count, _TOGETHER):
+        label = tl.load(labels + (start + steps) * stride, steps < count - start, ignored)
+        total += tl.sum((label != ignored).to(tl.int32))
+    earlier = 0
+    for start in range(0, count, _TOGETHER):
+        rows, real = start + steps, steps < count - start
+        label = tl.load(labels + rows * stride, real, ignored)
+        counted = (label != ignored).to(tl.int32)
+        counted_before = earlier + tl.cumsum(counted, 0) - counted
+        place = tl.where(counted != 0, counted_before, total + rows - counted_before)
+        tl.store(out.counted + rows, counted != 0, real)
+        tl.store(out.places + place, rows, real)
+        tl.store(out.targets + place, label - first_class, real)
+        earlier += tl.sum(counted)
+
+
+def order_rows(labels: Tensor, ignored: int, first_class: int, out: Any) -> None:
+    """Fill `out`, a `RowOrder`, in one launch. `labels.counted_first` states it plainly."""
+    sizes = (labels.stride(0), len(labels))
+    _order_rows[(1,)](labels, out, *sizes, ignored, first_class, num_warps=8)
+
+
 @triton.jit
-def _scale(array: tl.tensor, factor: tl.tensor, size: tl.tensor, STEPS: tl.constexpr) -> None:
+def _scale(
+    array: tl.tensor, out: tl.tensor, factor: tl.tensor, size: tl.tensor, STEPS: tl.constexpr
+) -> None:
     value, first = tl.load(factor), tl.program_id(0).to(tl.int64) * STEPS
-    if value != 1:
+    if (value != 1) | (out.dtype != array.dtype):
         for step in range(STEPS):
-            at = (first + step) * _SCALED_TOGETHER + tl.arange(0, _SCALED_TOGETHER)
-            tl.store(array + at, tl.load(array + at, at < size).to(tl.float32) * value, at < size)
+            at = (first + step) * _TOGETHER + tl.arange(0, _TOGETHER)
+            tl.store(out + at, tl.load(array + at, at < size).to(tl.float32) * value, at < size)
 
 
-def scale(array: Tensor, factor: Tensor) -> None:
-    """In place, for a contiguous array. The usual factor of 1 costs no pass over the memory."""
-    steps = 8
-    programs = triton.cdiv(array.numel(), steps * _SCALED_TOGETHER.value)
-    _scale[(programs,)](array, factor, array.numel(), steps)
+def scale(array: Tensor, factor: Tensor, out: Tensor) -> None:
+    """`out` is contiguous `array` itself, or has another type. In place, a factor of 1 is free."""
+    steps = 8 if out is array else 1
+    programs = triton.cdiv(array.numel(), steps * _TOGETHER.value)
+    _scale[(programs,)](array, out, factor, array.numel(), steps)

@@ -66,7 +66,7 @@ class _Loss(torch.autograd.Function):
         inputs, (reduction, wanted, settings) = Inputs(*arguments[:5]), arguments[5:]
         divisor = labels.divisor(inputs, reduction, settings.ignore_index)
         early = reduction != "none" and any(wanted)
-        upstream = divisor.reciprocal().expand(inputs.labels.shape) if early else None
+        upstream = divisor.expand(inputs.labels.shape).reciprocal() if early else None
         wanted_now = [early and each for each in wanted]
         losses, *gradients = _operator(*inputs, upstream, wanted_now, *settings)
         ctx.save_for_backward(*inputs, divisor, *gradients)
@@ -97,16 +97,14 @@ class _Loss(torch.autograd.Function):
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """In place if the type stays, since the weight's gradient is as large as the weight."""
-    # With a dimension, the factor is not rounded to a 16-bit gradient's type.
-    factor = factor.reshape(1)
-    if gradient.dtype != dtype:
-        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
     # `data` leaves the saved tensor's version alone, which a second backward pass would check.
     gradient = gradient.data
+    out = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
     if chunks.engine_for(gradient.device, gradient.numel()) != "triton":
-        return gradient.mul_(factor)
+        # With a dimension, the factor is not rounded to a 16-bit gradient's type.
+        return torch.mul(gradient, factor.reshape(1), out=out)
     from mpsoftmax.engines.triton.chunk_rows import scale
 
     with _on_device(gradient):
-        scale(gradient, factor)
-    return gradient
+        scale(gradient, factor, out)
+    return out

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -22,9 +22,9 @@ from mpsoftmax.engines.blockwise import BlockwiseEngine
 from mpsoftmax.engines.choice import engine_name, make_shard
 from mpsoftmax.torch.linear_loss.class_parallel import ClassGroup
 from mpsoftmax.torch.linear_loss.gradients import FusedGradients, PlainGradients, local_scores
-from mpsoftmax.torch.linear_loss.labels import ROW_STEP, HostLabels, row_terms
+from mpsoftmax.torch.linear_loss.labels import ROW_STEP, HostLabels, counted_first, row_terms
 from mpsoftmax.torch.linear_loss.operands import as_operands, without_padding
-from mpsoftmax.torch.linear_loss.records import Chunk, Inputs, Results, RowTerms, Settings
+from mpsoftmax.torch.linear_loss.records import Chunk, Inputs, Results, RowOrder, RowTerms, Settings
 from mpsoftmax.torch.linear_loss.smoothing import subtract_mean_logit
 from mpsoftmax.torch.replay import capturing
 
@@ -35,7 +35,7 @@ BFLOAT16_CHUNKS = 16
 
 
 def engine_for(device: torch.device, elements: int) -> str:
-    """For a weight of this size. The kernels' offsets have 32 bits."""
+    """For an array of this size. The kernels' offsets have 32 bits."""
     return engine_name("auto", device) if elements < 2**31 else "native"
 
 
@@ -60,8 +60,11 @@ def losses_and_gradients(
     if len(inputs.x) == 0:
         out = Results.empty(inputs, wanted, torch.float32)
         return Results._make(None if array is None else array.zero_() for array in out)
-    terms = row_terms(inputs, upstream, settings)
-    out = _scan(inputs, terms, wanted, group, settings)
+    first_class = 0 if group is None else group.first_class
+    engine = engine_for(inputs.x.device, len(inputs.x))
+    order = counted_first(inputs.labels, settings.ignore_index, first_class, engine)
+    terms = row_terms(inputs, order.counted, upstream, settings)
+    out = _scan(inputs, order, terms, wanted, group, settings)
     if group is not None and out.x is not None:
         group.add_up(out.x)
     if settings.label_smoothing:
@@ -71,6 +74,7 @@ def losses_and_gradients(
 
 def _scan(
     given: Inputs,
+    order: RowOrder,
     terms: RowTerms,
     wanted: Sequence[bool],
     group: ClassGroup | None,
@@ -87,14 +91,13 @@ def _scan(
     out = Results.empty(inputs, wanted, settings.dtype if narrow else torch.float32)
     gradients = (FusedGradients if fused else PlainGradients)(inputs, terms, settings.softcap, out)
 
-    # The counted rows come first, so that the loop can stop after them.
-    order = terms.counted.view(torch.uint8).argsort(descending=True, stable=True)
-    targets = inputs.labels[order] if group is None else inputs.labels[order] - group.first_class
     for rows in blocks_of(range(count), size):
         if rows.start and rows.start >= labels.rows_needed:
             break
         part = as_slice(rows)
-        chunk = _exponentials(name, inputs, order[part], targets[part], settings.softcap)
+        chunk = _exponentials(
+            name, inputs, order.places[part], order.targets[part], settings.softcap
+        )
         # Only now does the host wait for the labels, since the GPU has a product to work on.
         chunk = chunk.first_rows(labels.rows_needed - rows.start)
         gradients.add(chunk, None if group is None else group.merge(local_scores(chunk, inputs)))
@@ -102,9 +105,12 @@ def _scan(
     gradients.finish()
     for array in (out.losses, out.x):
         if array is not None and labels.rows_needed < count:
-            array.index_fill_(0, order[labels.rows_needed :], 0)
+            array.index_fill_(0, order.places[labels.rows_needed :], 0)
     labels.mark_unchecked(out.losses)
     return out if inputs.weight.shape == given.weight.shape else without_padding(out, given)
+
+
+_options = lru_cache(maxsize=16)(Options)
 
 
 @cache
@@ -121,7 +127,7 @@ def _exponentials(
     weight, x = inputs.weight, inputs.x.index_select(0, places)
     engine = _engine(name, x.device)
     classes, dtype = range(len(weight)), dtype_name(x.dtype)
-    options = Options(len(classes), x.shape[1], softcap=softcap)
+    options = _options(len(classes), x.shape[1], softcap=softcap)
     forward = _ChunkPass(options, dtype, classes, weight, inputs.bias)
     forward.batch = Batch(x, x, x_factors=None, label_rows=targets, owned=None, target=None)
     out = engine.matrix(len(classes), len(x), dtype)

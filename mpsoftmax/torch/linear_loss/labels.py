@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mpsoftmax.core.checks import Classes
 from mpsoftmax.torch.device_checks import DeviceCheck
-from mpsoftmax.torch.linear_loss.records import Inputs, RowTerms, Settings
+from mpsoftmax.torch.linear_loss.records import Inputs, RowOrder, RowTerms, Settings
 from mpsoftmax.torch.replay import capturing
 
 # A chunk's rows are a multiple of this, which fills the products' tiles.
@@ -51,9 +51,23 @@ def _label_weights(inputs: Inputs) -> Tensor | None:
     return weights.float()[inputs.labels.clamp(0, len(weights) - 1)]
 
 
-def row_terms(inputs: Inputs, upstream: Tensor | None, settings: Settings) -> RowTerms:
-    counted, weights = inputs.labels != settings.ignore_index, _label_weights(inputs)
-    smoothing = None
+def counted_first(labels: Tensor, ignored: int, first_class: int, engine: str) -> RowOrder:
+    if engine != "triton":
+        counted = labels != ignored
+        places = counted.view(torch.uint8).argsort(descending=True, stable=True)
+        return RowOrder(counted, places, labels[places] - first_class)
+    from mpsoftmax.engines.triton.chunk_rows import order_rows
+
+    dtypes = (torch.bool, torch.int64, torch.int64)
+    out = RowOrder(*(labels.new_empty(labels.shape, dtype=dtype) for dtype in dtypes))
+    order_rows(labels, ignored, first_class, out)
+    return out
+
+
+def row_terms(
+    inputs: Inputs, counted: Tensor, upstream: Tensor | None, settings: Settings
+) -> RowTerms:
+    weights, smoothing = _label_weights(inputs), None
     if share := settings.label_smoothing:
         weights = (counted.float() if weights is None else weights) * (1 - share)
         smoothing = weights.new_full((), share)

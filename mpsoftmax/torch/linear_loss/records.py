@@ -53,6 +53,14 @@ class Results(NamedTuple):
         return cls(*arrays)
 
 
+class RowOrder(NamedTuple):
+    """The batch's rows with the counted ones first, so that a loop can stop after them."""
+
+    counted: Tensor  # (B,) in the batch's own order: False where the label is ignored
+    places: Tensor  # (B,) each row's place in the batch
+    targets: Tensor  # (B,) as in `Chunk`
+
+
 class RowTerms(NamedTuple):
     """With t the label's logit and s the log-sum-exp of all logits, a counted row's loss is
 
