@@ -126,6 +126,7 @@ class Results:
         versions = {name: importlib.metadata.version(name) for name in ("torch", "triton")}
         self.path, self.rows = path, []
         self.head = {"card": torch.cuda.get_device_name(), **versions, **method}
+        self.head["window_seconds"] = WINDOW_SECONDS
         print(self.head)
 
     def add(self, **row: object) -> None:

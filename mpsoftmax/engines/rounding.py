@@ -7,6 +7,8 @@ same hash.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -15,9 +17,20 @@ MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 _LOW_BITS = 2**32 - 1
 
 
-def step_key(seed: int, step: Tensor, first_element: int) -> Tensor:
-    """What to add to the places in a shard that starts at `first_element` of the whole weight."""
-    return (mix(mix(step.long() + (seed & _LOW_BITS))) + first_element) & _LOW_BITS
+class NoiseKey(NamedTuple):
+    """An element's noise is `mix(place + first_element + mix(mix(step + seed)))`."""
+
+    step: Tensor  # how many the optimizer has taken, on the device
+    seed: int
+    first_element: int  # of the shard, in the whole weight
+
+    @classmethod
+    def of(cls, step: Tensor, seed: int, first_element: int) -> NoiseKey:
+        """Only the low 32 bits count. As signed numbers they have one type in a kernel."""
+        return cls(step, *((number + 2**31) % 2**32 - 2**31 for number in (seed, first_element)))
+
+    def offset(self) -> Tensor:
+        return mix(mix(self.step.long() + self.seed)) + self.first_element
 
 
 def mix(numbers: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core.ops import as_rows
-from mpsoftmax.engines.rounding import mix, round_stochastically
+from mpsoftmax.engines.rounding import NoiseKey, mix, round_stochastically
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,7 @@ class TensorUpdate:
     lr: Tensor
     scale: Tensor
     enabled: Tensor
-    # For bfloat16 arrays: `rounding.step_key`.
-    rounding_key: Tensor | None = None
+    rounding_key: NoiseKey | None = None  # for bfloat16 arrays
 
     def apply(self, w: Tensor, gradient: Tensor, rows: slice | Tensor) -> None:
         """Step `w[rows]`, overwriting `gradient`. A row may repeat with the same gradient."""
@@ -85,7 +84,7 @@ class TensorUpdate:
         parts = [array[rows].float() if array.ndim else array for array in arrays]
         self.rule.apply(parts[0], gradient, parts[1:], self.lr, self.enabled.float())
         if self.rounding_key is not None:
-            noises = _noises(arrays[0], rows, self.rounding_key)
+            noises = _noises(arrays[0], rows, self.rounding_key.offset())
             parts = [round_stochastically(p, noise) for p, noise in zip(parts, noises) if p.ndim]
         elif isinstance(rows, slice):
             return

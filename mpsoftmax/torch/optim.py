@@ -16,7 +16,7 @@ from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
-from mpsoftmax.engines.rounding import step_key
+from mpsoftmax.engines.rounding import NoiseKey
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
 from mpsoftmax.torch import device_checks, replay, state_dicts
 from mpsoftmax.torch.deferred import spot_check, version_of
@@ -175,7 +175,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 steps.add_(enabled)
                 if array.dtype != torch.float32:
                     first = shard.classes.start * array[0].numel()
-                    key = step_key(self._head._sampling.seed, steps, first)
+                    key = NoiseKey.of(steps, self._head._sampling.seed, first)
             return TensorUpdate(rule.rule, rule.state, lr, scale, enabled, key)
 
         weight, bias = (

@@ -58,7 +58,11 @@ class TritonEngine(BlockwiseEngine):
         item, width = ITEM_BYTES[dtype], _aligned(options.width)
         gradient_item = ITEM_BYTES[self._update_dtype(dtype)]
         room = max(WORKSPACE_BYTES - _BATCH_ARRAYS * 4 * batch * width, WORKSPACE_BYTES // 2)
-        size = room // (_aligned(batch) * item + width * (item + gradient_item))
+        # The products read such a weight where it lies, so it needs no room for an operand.
+        in_place = _has_raw_rows(options, dtype) and options.sample_rate == 1
+        size = room // (
+            _aligned(batch) * item + width * (gradient_item + (0 if in_place else item))
+        )
         # Whole waves of tiles keep every processor busy to the end of a block.
         waves = (256 * self._card.processors, 64 * self._card.processors)
         wave = next((rows for rows in waves if rows <= size), 16)
@@ -67,8 +71,7 @@ class TritonEngine(BlockwiseEngine):
     def batch(self, forward: ForwardPass, embeddings: Tensor, labels: Tensor) -> Batch:
         self.copy.check(forward.weight)
         options, empty, (count, width) = forward.options, self.ops.empty, embeddings.shape
-        one_pass = options.sub_centers == 1 and not options.label_smoothing
-        forward.raw_rows = _weight_is_operand(forward) and options.unit_weights and one_pass
+        forward.raw_rows = _has_raw_rows(options, forward.dtype) and _weight_is_operand(forward)
         batch = Batch(
             x=empty((count, width)),
             operand=self.matrix(count, width, forward.dtype),
@@ -171,7 +174,8 @@ class TritonEngine(BlockwiseEngine):
         sums, rows = torch.empty_like(terms.x), terms.lead.blocks[-1].stop
         places = torch.full((rows,), -1, dtype=torch.int32, device=self._device)
         targets = terms.targets if terms.centers is None else terms.targets + terms.centers
-        targets, order = targets.sort(stable=True)
+        # A radix sort's time follows its keys' width.
+        targets, order = (targets.int() if rows < 2**31 else targets).sort(stable=True)
         arrays = (terms.x, terms.target_slopes.contiguous(), targets, order, sums, places)
         self._launch(batch_rows.sum_targets, sums.shape, arrays)
         return places, sums, None if terms.smoothing is None else terms.smoothing.weight
@@ -219,6 +223,15 @@ class TritonEngine(BlockwiseEngine):
         if capturing or not self._may_copy(forward) or len(forward.kept) < len(forward.blocks):
             return None
         return self.budget.lease(_operand_layout(forward), self._operand)
+
+
+def _has_raw_rows(options: Options, dtype: str) -> bool:
+    """Whether the options allow `ForwardPass.raw_rows`."""
+    one_pass = options.sub_centers == 1 and not options.label_smoothing
+    aligned = options.width == _aligned(options.width)
+    return (
+        options.weight_dtype == dtype != "float32" and options.unit_weights and one_pass and aligned
+    )
 
 
 def _weight_is_operand(forward: ForwardPass) -> bool:

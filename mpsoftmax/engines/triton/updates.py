@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpsoftmax.engines.rounding import MULTIPLIERS
+from mpsoftmax.engines.rounding import MULTIPLIERS, NoiseKey
 from mpsoftmax.engines.tensor_updates import SGD, TensorUpdate
 from mpsoftmax.engines.triton.class_rows import gradient_of, locate, store_operand
 
@@ -22,7 +22,7 @@ class _SGDStep(NamedTuple):
     lr: Tensor
     scale: Tensor
     enabled: Tensor
-    rounding_key: Tensor | None
+    rounding_key: NoiseKey | None
     velocities: Tensor | None
     momentum: float
     decay: float
@@ -35,7 +35,7 @@ class _AdamWStep(NamedTuple):
     lr: Tensor
     scale: Tensor
     enabled: Tensor
-    rounding_key: Tensor | None
+    rounding_key: NoiseKey | None
     means: Tensor
     squares: Tensor
     step_size: Tensor
@@ -81,7 +81,9 @@ def _noise(step: tl.tuple, at: tl.tensor) -> tl.tensor:
     """For stochastic rounding, as in `rounding.py`. Float32 arrays never use it."""
     noise = at.to(tl.uint32)
     if step.rounding_key is not None:
-        noise = _mix(noise + tl.load(step.rounding_key).to(tl.uint32))
+        count, seed, first_element = step.rounding_key
+        key = _mix(_mix((tl.load(count).to(tl.int32) + seed).to(tl.uint32)))
+        noise = _mix(noise + (key.to(tl.int32) + first_element).to(tl.uint32))
     return noise
 
 
