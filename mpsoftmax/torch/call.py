@@ -16,6 +16,7 @@ from mpsoftmax.core.passes import ForwardPass
 from mpsoftmax.core.scores import scores_and_gradients
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
+from mpsoftmax.engines.native import NativeEngine
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, device_checks, replay
 from mpsoftmax.torch.collectives import OneRank, Ranks
@@ -27,6 +28,9 @@ from mpsoftmax.torch.deferred import (
     version_of,
 )
 from mpsoftmax.torch.device_checks import DeviceCheck, LaterChecks
+
+# The native engine keeps a GPU busy for so many times as long as the Triton engine.
+_NATIVE_SLOWDOWN = 4
 
 
 class Outcome(NamedTuple):
@@ -96,9 +100,10 @@ class Call:
         options, weights = self.settings.options, self.shard.weight.numel()
         used = weights if self.settings.key is None else weights * options.sample_rate
         # Narrow heads count as wide ones, which bounds the exponentials that a graph holds.
-        small = used * sum(self.whole.sizes) * max(1, 512 / options.width) <= replay.LAUNCH_BOUND
+        work = used * sum(self.whole.sizes) * max(1, 512 / options.width)
+        work *= _NATIVE_SLOWDOWN if isinstance(self.shard.engine, NativeEngine) else 1
         usable = replay.can_capture(device) and not replay.capturing(device)
-        return small and usable and options.memory_budget is None
+        return work <= replay.LAUNCH_BOUND and usable and options.memory_budget is None
 
     def _signature(self) -> tuple[Any, ...]:
         shard, settings = self.shard, self.settings._replace(key=None, margin_state=None)

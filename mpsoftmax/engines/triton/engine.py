@@ -60,9 +60,8 @@ class TritonEngine(BlockwiseEngine):
         room = max(WORKSPACE_BYTES - _BATCH_ARRAYS * 4 * batch * width, WORKSPACE_BYTES // 2)
         # The products read such a weight where it lies, so it needs no room for an operand.
         in_place = _has_raw_rows(options, dtype) and options.sample_rate == 1
-        size = room // (
-            _aligned(batch) * item + width * (gradient_item + (0 if in_place else item))
-        )
+        operand_item = 0 if in_place else item
+        size = room // (_aligned(batch) * item + width * (operand_item + gradient_item))
         # Whole waves of tiles keep every processor busy to the end of a block.
         waves = (256 * self._card.processors, 64 * self._card.processors)
         wave = next((rows for rows in waves if rows <= size), 16)
@@ -227,11 +226,9 @@ class TritonEngine(BlockwiseEngine):
 
 def _has_raw_rows(options: Options, dtype: str) -> bool:
     """Whether the options allow `ForwardPass.raw_rows`."""
+    readable = options.weight_dtype == dtype != "float32" and options.width % _ALIGNMENT == 0
     one_pass = options.sub_centers == 1 and not options.label_smoothing
-    aligned = options.width == _aligned(options.width)
-    return (
-        options.weight_dtype == dtype != "float32" and options.unit_weights and one_pass and aligned
-    )
+    return readable and options.unit_weights and one_pass
 
 
 def _weight_is_operand(forward: ForwardPass) -> bool:
