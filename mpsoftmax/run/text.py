@@ -15,14 +15,20 @@ def text_encoding(path: Path) -> str:
                 f"{path} is an archive or a workbook: unzip it, or save it as CSV or text"
             )
     content = Path(path).read_bytes()
+    encoding = _best_guess(content)
+    if encoding != "utf_16":
+        _refuse_broken_utf8(path, content)
+    if encoding is None:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
+    return encoding
+
+
+def _best_guess(content: bytes) -> str | None:
+    """Only the name is returned, since a match keeps a decoded copy of the whole file."""
     match = charset_normalizer.from_bytes(
         content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
     ).best()
-    if match is None or match.encoding != "utf_16":
-        _refuse_broken_utf8(path, content)
-    if match is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
-    return match.encoding
+    return None if match is None else match.encoding
 
 
 def _refuse_broken_utf8(path: Path, content: bytes) -> None:
