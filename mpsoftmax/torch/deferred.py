@@ -70,7 +70,10 @@ class DeferredGradient:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         # The head's own. A call with others, as under `functional_call`, stores its gradient.
         self.parameters = list(parameters)
-        self.proxy = torch.nn.Parameter(parameters[0].new_zeros((), dtype=torch.float32))
+        # The proxy follows the head to its device later, which a meta tensor could not do.
+        device = "cpu" if parameters[0].is_meta else parameters[0].device
+        self.proxy = torch.nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         # How many arrays of the weight's size the optimizer's state takes.
         self.state_copies = 0
         self._queue = PassQueue()
@@ -87,6 +90,17 @@ class DeferredGradient:
         # The graphs' results belong to one call, until a step has changed the weights.
         self.replay_in_use = False
         internals.after_every_optimizer_step(self._note_step)
+
+    def follow(self, parameters: Sequence[Tensor]) -> None:
+        """These replace the head's parameters. The optimizers take them, and keep their state."""
+        successors = dict(zip(self.parameters, parameters, strict=True))
+        self.parameters = list(parameters)
+        for optimizer in self.optimizers:
+            trained = optimizer.param_groups[0]["params"]
+            trained[:] = [successors.get(old, old) for old in trained]
+            for old, new in successors.items():
+                if old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
 
     def takes(self, parameters: Sequence[Tensor]) -> bool:
         """Whether a call with these parameters may defer. A hook would want the gradient."""

@@ -382,7 +382,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     def _follow_new_parameters(self) -> None:
         """`to_empty` and `load_state_dict(assign=True)` replace the parameters."""
         if deferred := self._deferred_gradient():
-            deferred.parameters = self._own_parameters()
+            deferred.follow(self._own_parameters())
 
     def _bound_shard(self) -> Shard:
         """The engine, pointed at the parameters as they are now."""

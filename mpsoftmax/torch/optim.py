@@ -61,6 +61,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
     def _take_charge(self, head: ShardedSoftmaxHead, states: int) -> None:
         self._head, self._deferred = head, head._defer_gradient()
         self._deferred.state_copies = states
+        self._deferred.optimizers.add(self)
         self._replay: replay.Replay[None] = replay.Replay()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,6 +85,14 @@ class _ShardOptimizer(torch.optim.Optimizer):
         for parameter in new:
             self.state.pop(parameter, None)
         return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._head.weight.is_meta and state_dict["state"]:
+            raise ValueError(
+                f"{type(self).__name__}'s state would be lost on the meta device, where its head "
+                "still is: load the head first"
+            )
+        super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
