@@ -21,15 +21,15 @@ def count(rank: int, store: str) -> None:
     received: list[int] = []
 
     def counted(collective):
-        def call(output: torch.Tensor, *rest, **options):
+        def call(ranks: collectives.Ranks, output: torch.Tensor, *rest):
             # A rank's own part does not travel.
             received.append(output.nbytes * (RANKS - 1) // RANKS)
-            return collective(output, *rest, **options)
+            return collective(ranks, output, *rest)
 
         return call
 
-    collectives._all_gather = counted(collectives._all_gather)
-    dist.all_to_all_single = counted(dist.all_to_all_single)
+    collectives.Ranks.all_gather = counted(collectives.Ranks.all_gather)
+    collectives.Ranks.all_to_all = counted(collectives.Ranks.all_to_all)
     for classes in (1_000, 50_000):
         head = ShardedSoftmaxHead(classes, WIDTH, margin=ArcFace())
         optimizer = ShardSGD(head, lr=0.1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,17 +19,24 @@ _BUFFERS = 3
 
 
 def random_rows(
-    seed: int, classes: range, width: int, std: float = DEFAULT_STD, uniform: bool = False
+    seed: int,
+    classes: range,
+    width: int,
+    std: float = DEFAULT_STD,
+    uniform: bool = False,
+    empty: Callable[[tuple[int, ...]], np.ndarray] | None = None,
 ) -> Iterator[tuple[range, np.ndarray]]:
     """The rows `classes` of a zero-mean matrix, some 64 MiB at a time.
 
     All cores draw the next chunks while the caller uses this one, whose array is then overwritten.
+    `empty` makes the float32 memory for them, if NumPy's own will not do.
     """
     stream_rows = max(1, _STREAM_ELEMENTS // width)
     all_streams = range(classes.start // stream_rows, (classes.stop - 1) // stream_rows + 1)
     chunks = blocks_of(all_streams, _STREAMS_AT_ONCE)
     ahead = min(_BUFFERS, len(chunks))
-    buffers = np.empty((ahead, len(chunks[0]), stream_rows, width), np.float32)
+    shape = (ahead, len(chunks[0]), stream_rows, width)
+    buffers = np.empty(shape, np.float32) if empty is None else empty(shape)
 
     def draw(stream: int, out: np.ndarray) -> None:
         generator = np.random.default_rng([seed, stream])

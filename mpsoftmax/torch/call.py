@@ -15,10 +15,10 @@ from mpsoftmax.core.loss import losses_and_gradient
 from mpsoftmax.core.passes import ForwardPass
 from mpsoftmax.core.scores import scores_and_gradients
 from mpsoftmax.core.shard import Shard
-from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
-from mpsoftmax.engines.native import NativeEngine
+from mpsoftmax.core.sharded_call import ShardedCall
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, device_checks, replay
+from mpsoftmax.torch.call_kind import CallKind
 from mpsoftmax.torch.collectives import OneRank, Ranks
 from mpsoftmax.torch.deferred import (
     DeferredGradient,
@@ -28,9 +28,6 @@ from mpsoftmax.torch.deferred import (
     version_of,
 )
 from mpsoftmax.torch.device_checks import DeviceCheck, LaterChecks
-
-# The native engine keeps a GPU busy for so many times as long as the Triton engine.
-_NATIVE_SLOWDOWN = 4
 
 
 class Outcome(NamedTuple):
@@ -59,33 +56,38 @@ class Call:
 
     shard: Shard
     ranks: Ranks | OneRank
-    whole: batch.GlobalBatch
-    settings: CallSettings
-    reduction: str  # "none" for scores
+    kind: CallKind
+    key: Tensor | int | None  # that chooses the sample
+    margin_state: Tensor | None
     deferred: DeferredGradient | None
     later: LaterChecks
-    # Whether `fixed_batch` applies, so that the call may neither wait nor talk to other hosts.
-    fixed: bool
+    in_users_graph: bool
     # The call's own record of its pass. Graphs keep theirs, in `outcome`, for their next replay.
     forward_pass: ForwardPass = field(init=False)
     outcome: Outcome = field(init=False)
 
     @cached_property
     def exchange(self) -> Exchange:
-        return self.ranks.exchange(self.shard.ops, self.whole.sizes)
+        return self.ranks.exchange(self.shard.ops, self.kind.whole.sizes)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """The reduced loss, or this rank's (b,) losses or (b, 3) scores."""
-        inputs, deferred, device = (x, labels, self.settings.key), self.deferred, x.device
-        if deferred is None or deferred.replay_in_use or not self._launch_bound(device):
+        inputs, deferred = (x, labels, self.key), self.deferred
+        wants_graphs = self.kind.launch_bound and not self.in_users_graph
+        if deferred is None or deferred.replay_in_use or not wants_graphs:
             value, self.outcome = self._forward(*inputs)
+            self.forward_pass = self.outcome.forward
         else:
             graphs = deferred.forward_replay
-            value, self.outcome = result = graphs(self._signature(), self._forward, inputs, device)
-            deferred.replay_in_use = result is graphs.result
-        self.forward_pass = self.outcome.forward
-        if self._is_replayed:
-            value, self.forward_pass = value.clone(), self.forward_pass.borrowed()
+            value, self.outcome = result = graphs(
+                self._signature(), self._forward, inputs, x.device
+            )
+            self.forward_pass, deferred.replay_in_use = (
+                self.outcome.forward,
+                result is graphs.result,
+            )
+            if deferred.replay_in_use:
+                value, self.forward_pass = value.clone(), self.forward_pass.borrowed()
         if (unchecked := self.outcome.unchecked) is not None:
             self.later.add_to_step(unchecked.table, unchecked.test)
         return value
@@ -95,31 +97,22 @@ class Call:
         result = None if self.deferred is None else self.deferred.forward_replay.result
         return result is not None and result[1] is self.outcome
 
-    def _launch_bound(self, device: torch.device) -> bool:
-        """Whether to try CUDA graphs. They hold on to their workspace, against a memory budget."""
-        options, weights = self.settings.options, self.shard.weight.numel()
-        used = weights if self.settings.key is None else weights * options.sample_rate
-        # Narrow heads count as wide ones, which bounds the exponentials that a graph holds.
-        work = used * sum(self.whole.sizes) * max(1, 512 / options.width)
-        work *= _NATIVE_SLOWDOWN if isinstance(self.shard.engine, NativeEngine) else 1
-        usable = replay.can_capture(device) and not replay.capturing(device)
-        return work <= replay.LAUNCH_BOUND and usable and options.memory_budget is None
-
     def _signature(self) -> tuple[Any, ...]:
-        shard, settings = self.shard, self.settings._replace(key=None, margin_state=None)
-        operand = operand_copy_of(shard)
+        shard, operand = self.shard, operand_copy_of(self.shard)
         # Asking for the weight's address would count as writing to it.
         weight = (version_of(shard.weight)[0], operand.check(shard.weight) and operand.place)
-        arrays = (weight, replay.addresses(shard.bias, self.settings.margin_state))
-        return (shard, self.whole, settings, self.reduction, self.fixed, arrays)
+        return (shard, self.kind, weight, replay.addresses(shard.bias, self.margin_state))
 
     def _forward(self, x: Tensor, labels: Tensor, key: Any) -> tuple[Tensor, Outcome]:
         """It exchanges the batch, the shards' reports and, if wanted, the embeddings' gradient."""
-        settings, options = self.settings._replace(key=key), self.settings.options
-        stamp = batch.fingerprint(options) if self.fixed else None
-        embeddings, table = batch.share(self.exchange, x, batch.widened(labels, self.whole), stamp)
+        settings = self.kind.settings._replace(key=key, margin_state=self.margin_state)
+        options, fixed = settings.options, self.kind.fixed
+        stamp = batch.fingerprint(options) if fixed else None
+        embeddings, table = batch.share(
+            self.exchange, x, batch.widened(labels, self.kind.whole), stamp
+        )
         all_labels, check, good = batch.Labels(table, options.labels), None, None
-        if device_checks.reading_waits(table) and (self.deferred is not None or self.fixed):
+        if device_checks.reading_waits(table) and (self.deferred is not None or fixed):
             classes, good = all_labels.on_device()
         else:
             classes, check = table[:, 0].long(), DeviceCheck(table, all_labels.test)
@@ -143,18 +136,18 @@ class Call:
             finite = (values[:, :2].clamp(min=-1) if settings.for_scores else forward.slopes).sum()
             validity = Validity(finite * 0, good, spot_check(self.shard.weight).clone())
         unchecked = None
-        if good is not None and self.fixed:
+        if good is not None and fixed:
             self.later.alarm_unless(good, table, all_labels.test)
         elif good is not None:
             unchecked = all_labels._replace(table=table.contiguous())
         return value, Outcome(gradient, forward, divisor, validity, unchecked)
 
     def _reduced(self, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | int]:
-        if self.reduction == "none":
+        if self.kind.reduction == "none":
             return self.exchange.own_rows(values).clone(), 1
-        if self.reduction == "sum":
+        if self.kind.reduction == "sum":
             return values.sum(), 1
-        if (ignored := self.settings.options.ignore_index) is None:
+        if (ignored := self.kind.settings.options.ignore_index) is None:
             return values.mean(), len(values)
         count = (labels != ignored).sum()
         # As in PyTorch, the mean of no rows is NaN and has a zero gradient.
@@ -166,8 +159,8 @@ class Call:
         deferred, signature, graph = self.deferred, self.outcome.forward, None
         if deferred is not None and self._is_replayed and deferred.idle:
             graph = deferred.backward_replay
-        if self.reduction == "none":
-            upstream = upstream[:, :2] if self.settings.for_scores else upstream[:, None]
+        if self.kind.reduction == "none":
+            upstream = upstream[:, :2] if self.kind.settings.for_scores else upstream[:, None]
             upstream = self.exchange.share(upstream)[0] if for_weight else upstream
         elif isinstance(self.ranks, Ranks):
             out = None if graph is None else graph.input_for(signature)
@@ -185,7 +178,7 @@ class Call:
         The objective is the mean over ranks: DDP takes it for the trunk, and this for the head.
         """
         gradient, _, divisor, validity, _ = self.outcome
-        if self.reduction == "none":
+        if self.kind.reduction == "none":
             local = self.exchange.own_rows(shared) if for_weight else shared
             whole = shared / self.ranks.size if for_weight else None
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections import deque
 from dataclasses import dataclass
@@ -22,8 +23,12 @@ _tracker = ModuleTracker()
 class DeviceSamplingState(SamplingState):
     """Counts on the device, so that each replay of a user's CUDA graph draws another sample."""
 
+    # The host's copy of the count. None once a graph holds a call: replays leave no trace.
+    _known: int | None = None
+
     def __init__(self, seed: int) -> None:
-        self.seed, self._calls = seed, torch.zeros((), dtype=torch.int64, device="cpu")
+        self.seed, self._known = seed, 0
+        self._calls = torch.zeros((), dtype=torch.int64, device="cpu")
 
     @property
     def calls(self) -> int:
@@ -32,10 +37,16 @@ class DeviceSamplingState(SamplingState):
     @calls.setter
     def calls(self, calls: int) -> None:
         self._calls.fill_(calls)
+        self._known = None if self._known is None else calls
 
-    def next_key_on(self, device: torch.device) -> Tensor:
-        self._calls = self._calls.to(device).add_(1)
-        return (self._calls * _STRIDE + SamplingState(self.seed).next_key()) >> 8
+    def next_key_on(self, device: torch.device) -> Tensor | int:
+        """The host computes the same key while it can, which saves three launches."""
+        self._calls, offset = self._calls.to(device).add_(1), SamplingState(self.seed).next_key()
+        if self._known is None or capturing(device):
+            self._known = None
+            return (self._calls * _STRIDE + offset) >> 8
+        self._known += 1
+        return ctypes.c_int64(self._known * _STRIDE + offset).value >> 8
 
 
 def recomputing() -> bool:
@@ -64,8 +75,6 @@ class RecentCalls:
     def add(
         self, x: Tensor, labels: Tensor, key: Tensor | int | None, state: Tensor | None
     ) -> None:
-        if capturing(x.device):
-            return
         columns, state = x.detach()[:, :2].clone(), None if state is None else state.clone()
         self._calls.append(PastCall(labels.detach(), columns, key, state))
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,6 @@ from mpsoftmax.core.team import Alone
 from mpsoftmax.torch import internals, replay
 from mpsoftmax.torch.failures import Failures
 
-# PyTorch 2.13 renamed it.
-_all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(
-    dist, "all_gather_into_tensor", None
-)
 _WAIT_SLICE = timedelta(seconds=1)
 # A thread that sleeps takes longer to wake than the hosts take to exchange a few numbers.
 _POLLING_SECONDS = 1e-3
@@ -56,7 +52,7 @@ class _Hosts:
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        store, rank, self._size = group.get_group_store(), group.rank(), group.size()
+        store, rank, self._size = internals.store_of(group), group.rank(), group.size()
         address = dist.PrefixStore("mpsoftmax", store)
         try:
             gloo: Any = dist.ProcessGroupGloo(
@@ -129,6 +125,7 @@ class Ranks:
             _hosts[group] = _Hosts(group)
         self._hosts, self._nccl = _hosts[group], "nccl" in dist.get_backend(group)
         self.failures, self.start_allgather = self._hosts.failures, self._hosts.start_allgather
+        self._all_gather = internals.all_gather_of(group)
 
     def __deepcopy__(self, memo: object) -> Ranks:
         return self
@@ -142,22 +139,41 @@ class Ranks:
     def gather_number(self, number: Tensor, out: Tensor | None = None) -> Tensor:
         """Every rank's scalar, by one all-gather on its device."""
         out = number.new_empty(self.size) if out is None else out
-        self.run(_all_gather, out, number.reshape(1))
+        self.all_gather(out, number.reshape(1))
         return out
 
     def exchange(self, ops: Ops, sizes: Sequence[int]) -> Exchange:
         return _RankExchange(self, ops, list(sizes))
 
-    def run(self, collective: Callable[..., Any], out: Tensor, *arguments: Any) -> None:
-        """A collective of the group itself. It never goes into a CUDA graph of the head's own."""
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
+        self._run(self._all_gather, dist.distributed_c10d.AllgatherOptions, out, part)
+
+    def all_to_all(self, out: Tensor, parts: Tensor, *splits: list[int]) -> None:
+        self._run(self.group.alltoall_base, dist.AllToAllOptions, out, parts, *splits)
+
+    def _run(self, method: Callable[..., Any], options_type: type, out: Tensor, *rest: Any) -> None:
+        """A collective of the group itself. It never goes into a CUDA graph of the head's own.
+
+        The functions of `torch.distributed` take the host half as long again as these methods.
+        """
+        on_stream = self._nccl and out.is_cuda
+        options = _collective_options(options_type, in_background=not on_stream)
 
         def issue() -> None:
-            if self._nccl and out.is_cuda:
-                collective(out, *arguments, self.group)
-            else:
-                self._hosts.wait(collective(out, *arguments, self.group, async_op=True))
+            work = method(out, *rest, options)
+            if not on_stream:
+                self._hosts.wait(work)
+            elif work is not None:
+                work.wait()
 
         replay.outside_graphs(issue)
+
+
+@cache
+def _collective_options(options_type: type, in_background: bool) -> Any:
+    options = options_type()
+    options.asyncOp = in_background
+    return options
 
 
 def ranks_of(group: dist.ProcessGroup | None) -> Ranks | OneRank:
@@ -181,7 +197,7 @@ class _RankExchange:
         """One all-gather."""
         (part,) = parts
         whole = part.new_empty((self.processes, *part.shape))
-        self._ranks.run(_all_gather, whole.view(-1), part.contiguous().view(-1))
+        self._ranks.all_gather(whole.view(-1), part.contiguous().view(-1))
         return whole
 
     def share(self, rows: Tensor) -> list[Tensor]:
@@ -199,7 +215,7 @@ class _RankExchange:
         (part,), ranks, mine = parts, self.processes, self._sizes[self._ranks.rank]
         received = part.new_empty((ranks * mine, *part.shape[1:]))
         splits = ([mine] * ranks, self._sizes)
-        self._ranks.run(dist.all_to_all_single, received, part.contiguous(), *splits)
+        self._ranks.all_to_all(received, part.contiguous(), *splits)
         return received.view(ranks, mine, *part.shape[1:])
 
     def total(self, parts: Sequence[Tensor]) -> Tensor:

@@ -78,7 +78,7 @@ class DeferredGradient:
         self.state_copies = 0
         self._queue = PassQueue()
         # Passes on their way to the parameter, which only `backward` and not `grad` delivers.
-        self._arriving: list[tuple[Pass, Validity]] = []
+        self.arriving: list[tuple[Pass, Validity]] = []
         # The passes' combined validity, and the weight's address and version when each ran.
         self.labels_good: Tensor | None = None
         self.weight_bits: list[Tensor] = []
@@ -102,11 +102,6 @@ class DeferredGradient:
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
 
-    def takes(self, parameters: Sequence[Tensor]) -> bool:
-        """Whether a call with these parameters may defer. A hook would want the gradient."""
-        pairs = zip(parameters, self.parameters, strict=True)
-        return all(p is own and not internals.has_gradient_hooks(p) for p, own in pairs)
-
     @property
     def factor(self) -> Tensor:
         """Of the whole gradient, while there are passes."""
@@ -118,18 +113,26 @@ class DeferredGradient:
             self.clear()
         return self._queue
 
-    def probe(self) -> Tensor:
-        """A scalar that depends on a trained parameter. See `send`."""
-        weight = self.parameters[0]
-        probe = _Probe.apply(weight if weight.requires_grad else self.parameters[-1], self)
-        accumulator = probe.grad_fn.next_functions[0][0]
+    def sources(self, parameters: list[Tensor]) -> tuple[list[Tensor], Probe | None]:
+        """What autograd must follow for a call with these parameters, and the call's probe.
+
+        The call gets none, and stores its gradient, if they are not the head's own or have a hook.
+        """
+        for parameter, own in zip(parameters, self.parameters, strict=True):
+            if parameter is not own or internals.has_gradient_hooks(parameter):
+                return parameters, None
+        trained = parameters[0] if parameters[0].requires_grad else parameters[-1]
+        alias, probe = trained[...], Probe(self)
+        node: Any = alias.grad_fn
+        node.register_prehook(probe.pass_on)
+        accumulator = node.next_functions[0][0]
         if accumulator.metadata.get("mpsoftmax") is not self.proxy:
             accumulator.metadata["mpsoftmax"] = self.proxy
             accumulator.register_prehook(partial(_deliver, weakref.ref(self)))
-        return probe
+        return [alias], probe
 
     def deliver(self) -> None:
-        weight, arriving, self._arriving = self.parameters[0], self._arriving, []
+        weight, arriving, self.arriving = self.parameters[0], self.arriving, []
         for new, (factor, good, bits) in arriving:
             if self.proxy.device != weight.device:
                 self.proxy.data = self.proxy.data.to(weight.device)
@@ -147,12 +150,12 @@ class DeferredGradient:
     @property
     def idle(self) -> bool:
         """Whether no pass waits, or is on its way."""
-        return not (self._arriving or self.queue())
+        return not (self.arriving or self.queue())
 
     def check_in_charge(self) -> None:
         """Raise if someone has expected a stored gradient since the last call."""
-        if self._arriving:
-            self._arriving = []
+        if self.arriving:
+            self.arriving = []
             raise ValueError(
                 "torch.autograd.grad was asked for the head's gradient, which is never stored "
                 "while a ShardSGD or ShardAdamW exists: use a torch.optim optimizer instead"
@@ -205,20 +208,19 @@ def _deliver(owner: weakref.ref[DeferredGradient], gradients: Any) -> None:
         deferred.deliver()
 
 
-def send(probe: Tensor, new: Pass, validity: Validity) -> None:
-    """In a backward pass: the pass joins the queue if autograd goes on through the probe."""
-    node: Any = probe.grad_fn
-    node.arrival = (new, validity)
+class Probe:
+    """Finds out whether autograd goes on from a call's backward pass towards the parameters.
 
+    The call takes an alias of one as an input, and gives it no gradient. Autograd then runs the
+    alias's node only if that parameter's gradient is wanted, as it is not in `grad(loss, x)`.
+    """
 
-class _Probe(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor, owner: DeferredGradient) -> Tensor:
-        ctx.owner = owner
-        ctx.set_materialize_grads(False)
-        return _one(parameter.device).detach()
+    def __init__(self, owner: DeferredGradient) -> None:
+        self._owner = owner
 
-    @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[None, None]:
-        ctx.owner._arriving.append(vars(ctx).pop("arrival"))
-        return None, None
+    def send(self, new: Pass, validity: Validity) -> None:
+        """In a backward pass: the pass joins the queue if autograd goes on through the alias."""
+        self._sent = (new, validity)
+
+    def pass_on(self, gradients: Any) -> None:
+        self._owner.arriving.append(vars(self).pop("_sent"))

@@ -17,7 +17,7 @@ from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.core.passes import LookupPass
 from mpsoftmax.torch import batch, device_checks, replay
-from mpsoftmax.torch.deferred import Validity, gradient_factor, send
+from mpsoftmax.torch.deferred import Probe, Validity, gradient_factor
 from mpsoftmax.torch.function import refuse_second_derivative, refuse_stored_gradient
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 
@@ -94,14 +94,15 @@ class ShardedEmbedding(torch.nn.Module):
 def _look_up(
     head: ShardedSoftmaxHead, tokens: Tensor, whole: batch.GlobalBatch, learning: bool
 ) -> Tensor:
-    shard = head._bound_shard()
-    deferred = head._deferring(head._own_parameters()) if learning else None
+    shard, parameters = head._bound_shard(), head._own_parameters()
+    deferred = head._deferred_gradient() if learning else None
+    sources, probe = (parameters, None) if deferred is None else deferred.sources(parameters)
     exchange = head._ranks.exchange(shard.ops, whole.sizes)
     everyone = batch.Labels(
         exchange.share(tokens)[0], checks.Classes(head.num_classes, noun="token")
     )
     classes, good = everyone.on_device()
-    later = deferred is not None and device_checks.reading_waits(tokens)
+    later = probe is not None and device_checks.reading_waits(tokens)
     check = None if later else device_checks.DeviceCheck(everyone.table, everyone.test)
     vectors, (rows,) = look_up([shard], exchange, [classes])
     if check is None:
@@ -111,8 +112,7 @@ def _look_up(
     if not learning:
         return vectors
     lookup = _Lookup(shard.ops, exchange, rows, good)
-    source = head.weight if deferred is None else deferred.probe()
-    return _LookupFunction.apply(source, vectors, lookup, deferred is not None)
+    return _LookupFunction.apply(sources[0], vectors, lookup, probe)
 
 
 class _Lookup(NamedTuple):
@@ -123,11 +123,13 @@ class _Lookup(NamedTuple):
 
 
 class _LookupFunction(torch.autograd.Function):
-    """Returns this rank's `vectors`. `source` is the weight, or a deferred gradient's probe."""
+    """Returns this rank's `vectors`. `source` is the weight, or the probe's alias."""
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, vectors: Tensor, lookup: _Lookup, defers: bool) -> Tensor:
-        ctx.source, ctx.lookup, ctx.defers = source, lookup, defers
+    def forward(
+        ctx: Any, source: Tensor, vectors: Tensor, lookup: _Lookup, probe: Probe | None
+    ) -> Tensor:
+        ctx.weight, ctx.lookup, ctx.probe = source if probe is None else None, lookup, probe
         return vectors.detach()
 
     @staticmethod
@@ -136,11 +138,11 @@ class _LookupFunction(torch.autograd.Function):
         (ops, exchange, rows, good), gradient = ctx.lookup, None
         # The objective is the mean over ranks, as in DDP.
         upstream = exchange.share(upstream)[0] / exchange.processes
-        if ctx.defers:
+        if ctx.probe is not None:
             factor = gradient_factor(upstream, upstream.new_zeros(()))
-            send(ctx.source, LookupPass(rows, upstream), Validity(factor, good))
+            ctx.probe.send(LookupPass(rows, upstream), Validity(factor, good))
         else:
-            refuse_stored_gradient(ctx.source)
-            gradient = ops.full(ctx.source.shape, 0)
+            refuse_stored_gradient(ctx.weight)
+            gradient = ops.full(ctx.weight.shape, 0)
             ops.add_rows(gradient, rows, upstream)
         return gradient, None, None, None

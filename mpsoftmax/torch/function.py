@@ -11,7 +11,7 @@ from mpsoftmax.core.passes import BackwardPass, Gradient
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.shard import in_turn
 from mpsoftmax.torch.call import Call
-from mpsoftmax.torch.deferred import send, version_of
+from mpsoftmax.torch.deferred import Probe, version_of
 
 
 def refuse_second_derivative() -> None:
@@ -31,7 +31,7 @@ def refuse_stored_gradient(weight: Tensor) -> None:
 
 
 class HeadFunction(torch.autograd.Function):
-    """Inputs: (b, D) embeddings, and either the parameters or a deferred gradient's probe.
+    """Inputs: (b, D) embeddings, and either the parameters or a `Probe`'s alias of one.
 
     With the parameters, their gradient is stored as usual. The probe instead gets the backward
     pass, from which the optimizer computes theirs. Nothing goes through `save_for_backward`,
@@ -39,9 +39,10 @@ class HeadFunction(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: Call, labels: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.call, ctx.dtype, ctx.weight = call, x.dtype, call.shard.weight
-        ctx.probe = parameters[0] if call.deferred else None
+    def forward(
+        ctx: Any, call: Call, probe: Probe | None, labels: Tensor, x: Tensor, *sources: Tensor
+    ) -> Tensor:
+        ctx.call, ctx.probe, ctx.dtype, ctx.weight = call, probe, x.dtype, call.shard.weight
         with call.ranks.failures:
             value = call.forward(x, labels)
         ctx.version = version_of(ctx.weight)
@@ -49,7 +50,7 @@ class HeadFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        call, (_, _, for_x, *for_parameters) = ctx.call, ctx.needs_input_grad
+        call, (_, _, _, for_x, *for_parameters) = ctx.call, ctx.needs_input_grad
         with call.ranks.failures:
             refuse_second_derivative()
             if version_of(ctx.weight) != ctx.version:
@@ -61,11 +62,11 @@ class HeadFunction(torch.autograd.Function):
             backward = BackwardPass(call.forward_pass, found.upstream)
             stored: list[Tensor | None] = [None] * len(for_parameters)
             if ctx.probe is not None:
-                send(ctx.probe, backward, found.validity)
+                ctx.probe.send(backward, found.validity)
             elif any(for_parameters):
                 gradient = _stored_gradient(call, backward, ctx.weight)
                 stored = [g if wanted else None for g, wanted in zip(gradient, for_parameters)]
-            return None, None, found.embeddings, *stored
+            return None, None, None, found.embeddings, *stored
 
 
 def _stored_gradient(call: Call, backward: BackwardPass, weight: Tensor) -> Gradient:

@@ -25,12 +25,12 @@ from mpsoftmax.core.partition import shard_ranges
 from mpsoftmax.core.predict import checked_k, predict
 from mpsoftmax.core.scores import RowScores
 from mpsoftmax.core.shard import Shard
-from mpsoftmax.core.sharded_call import CallSettings
 from mpsoftmax.core.team import require_same, together
 from mpsoftmax.engines.choice import engine_name, make_shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, replay, state_dicts
 from mpsoftmax.torch.call import Call
+from mpsoftmax.torch.call_kind import REDUCTIONS, CallKinds, CallMode
 from mpsoftmax.torch.call_state import DeviceSamplingState, RecentCalls, recomputing
 from mpsoftmax.torch.collectives import OneRank, Ranks, ranks_of
 from mpsoftmax.torch.deferred import DeferredGradient
@@ -38,8 +38,6 @@ from mpsoftmax.torch.device_checks import LaterChecks
 from mpsoftmax.torch.function import HeadFunction
 from mpsoftmax.torch.placement import Placement, refuse_dtensor
 from mpsoftmax.torch.state_tensors import Rows
-
-_REDUCTIONS = ("mean", "sum", "none")
 
 
 class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
@@ -111,7 +109,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self._options = options = together(ranks, checked)
         self.reduction, self._fixed_batch = reduction, bool(fixed_batch)
         require_same(ranks, self._shared_settings())
-        checks.one_of("reduction", reduction, _REDUCTIONS)
+        checks.one_of("reduction", reduction, REDUCTIONS)
         self._classes = shard_ranges(options.num_classes, ranks.size)[ranks.rank]
         drawn = int(torch.randint(2**62, (), device="cpu")) if seed is None else options.seed
         sampling = DeviceSamplingState if fixed_batch else SamplingState
@@ -145,6 +143,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self._rows, self._placement = Rows(self._classes, self.num_classes), Placement(self)
         self._fixed_batches, self._recent_calls = batch.FixedBatches(), RecentCalls()
         self._later_checks, self._in_users_graph = LaterChecks(), False
+        self._call_kinds = CallKinds()
 
     def _move_to_ranks(self, ranks: Ranks | OneRank, arrays: list[Tensor]) -> None:
         """Hold other classes from now on, in the same parameters and for the same optimizers."""
@@ -161,7 +160,9 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     def reset_parameters(self) -> None:
         width = math.prod(self._options.class_shape)
         (shard,) = self._matrix().shards
-        fill(shard, shard.weight, random_rows(self._sampling.seed, self._classes, width))
+        empty = _pinned_array if shard.weight.is_cuda else None
+        rows = random_rows(self._sampling.seed, self._classes, width, empty=empty)
+        fill(shard, shard.weight, rows)
         self.class_range.copy_(torch.tensor([self._classes.start, self._classes.stop]))
         if self.bias is not None:
             self.bias.zero_()
@@ -217,26 +218,22 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     ) -> Tensor:
         """The reduced loss, or the (b,) losses or (b, 3) scores."""
         options, parameters = self._options, self._own_parameters()
-        recording, device = torch.is_grad_enabled(), parameters[0].device
+        training, device = self.training, parameters[0].device
+        recording, first_run = torch.is_grad_enabled(), not recomputing()
         learning = recording and (parameters[0].requires_grad or parameters[-1].requires_grad)
-
-        def describe() -> batch.LocalBatch:
-            checks.one_of("reduction", reduction, _REDUCTIONS)
-            rows = batch.check_embeddings(embeddings, options, device)
-            batch.check_labels(labels, embeddings, options)
-            kind = len(_REDUCTIONS) if for_scores else _REDUCTIONS.index(reduction)
-            mode = self.training + 2 * recording + 4 * learning + 8 * kind
-            wants = recording and embeddings.requires_grad
-            return batch.LocalBatch(rows, wants, labels.is_floating_point(), mode)
-
-        capturing, first_run = replay.capturing(device), not recomputing()
+        fixed, capturing = self._fixed_batch and training, replay.capturing(device)
+        mode = CallMode(
+            options, device, reduction, for_scores, training, recording, learning, first_run, fixed
+        )
+        deferred = self._deferred_gradient() if learning else None
         if not capturing:
-            self._raise_for_earlier_calls(learning and first_run)
-        agreement = self._start_agreeing(describe, capturing, self._fixed_batch and self.training)
+            self._raise_for_earlier_calls(deferred if first_run else None)
+        describe = partial(self._call_kinds.local_batch, mode, embeddings, labels)
+        agreement = self._start_agreeing(describe, capturing, fixed)
         # While the hosts talk:
-        dtype, state = batch.product_dtype(embeddings, options), self._margin_state()
-        shard, deferred = self._bound_shard(), self._deferring(parameters) if learning else None
-        sources = parameters if deferred is None else [deferred.probe()]
+        dtype, shard = batch.product_dtype(embeddings, options), self._bound_shard(parameters)
+        sources, probe = (parameters, None) if deferred is None else deferred.sources(parameters)
+        deferred = None if probe is None else deferred
         whole = agreement()
         if learning and first_run and not capturing:
             self._placement.check_training(self, deferred is not None)
@@ -250,35 +247,24 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
                 return getattr(nothing, reduction)()
             return nothing[:, None].expand(0, 3) if for_scores else nothing
 
-        settings = CallSettings(
-            options, dtype, whole.wants_gradient, learning, None, state, for_scores=for_scores
-        )
-        if self.training:
-            settings = self._for_training(settings, x, labels)
-        fixed, later = self._fixed_batch and self.training, self._later_checks
-        call = Call(shard, self._ranks, whole, settings, reduction, deferred, later, fixed)
-        result = HeadFunction.apply(call, labels, x, *sources)
-        if self.training and first_run and self._changes_with_calls:
-            self._recent_calls.add(x, labels, settings.key, state)
+        key, state = None, self._margin_state()
+        changes_with_calls = training and (options.sample_rate < 1 or state is not None)
+        if training and first_run:
+            key = self._next_key(device)
+        elif changes_with_calls:
+            past = self._recent_calls.find(x, labels, self._ranks)
+            key, state = past.key, past.margin_state
+        kind, later = self._call_kinds.kind(mode, whole, dtype, shard), self._later_checks
+        call = Call(shard, self._ranks, kind, key, state, deferred, later, capturing)
+        result = HeadFunction.apply(call, probe, labels, x, *sources)
+        if changes_with_calls and first_run and not capturing:
+            self._recent_calls.add(x, labels, key, state)
         return result
 
-    @property
-    def _changes_with_calls(self) -> bool:
-        return self._options.sample_rate < 1 or self._options.margin_state is not None
-
-    def _for_training(self, settings: CallSettings, x: Tensor, labels: Tensor) -> CallSettings:
-        """With a new sample, or with what the call had that activation checkpointing repeats."""
-        if not recomputing():
-            return settings._replace(key=self._next_key(), tracking=not settings.for_scores)
-        if not self._changes_with_calls:
-            return settings
-        past = self._recent_calls.find(x, labels, self._ranks)
-        return settings._replace(key=past.key, margin_state=past.margin_state)
-
-    def _raise_for_earlier_calls(self, learning: bool) -> None:
+    def _raise_for_earlier_calls(self, deferred: DeferredGradient | None) -> None:
         with self._ranks.failures:
             self._later_checks.raise_due()
-            if learning and (deferred := self._deferred_gradient()):
+            if deferred is not None:
                 deferred.check_in_charge()
 
     def _start_agreeing(
@@ -297,10 +283,10 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         start = self._fixed_batches.start_agreeing if fixed else batch.start_agreeing
         return start(self._ranks, self._options, checked)
 
-    def _next_key(self) -> Tensor | int | None:
+    def _next_key(self, device: torch.device) -> Tensor | int | None:
         sampling, sampled = self._sampling, self._options.sample_rate < 1
         if isinstance(sampling, DeviceSamplingState):
-            return sampling.next_key_on(self.weight.device) if sampled else None
+            return sampling.next_key_on(device) if sampled else None
         if sampled:
             return sampling.next_key()
         sampling.calls += 1
@@ -368,11 +354,6 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     def _deferred_gradient(self) -> DeferredGradient | None:
         return None if self._deferred is None else self._deferred()
 
-    def _deferring(self, parameters: list[Tensor]) -> DeferredGradient | None:
-        """Where this call's gradient goes, unless it must be stored."""
-        deferred = self._deferred_gradient()
-        return deferred if deferred and deferred.takes(parameters) else None
-
     def _end_step(self) -> None:
         if deferred := self._deferred_gradient():
             deferred.clear()
@@ -384,27 +365,24 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         if deferred := self._deferred_gradient():
             deferred.follow(self._own_parameters())
 
-    def _bound_shard(self) -> Shard:
+    def _bound_shard(self, parameters: list[Tensor] | None = None) -> Shard:
         """The engine, pointed at the parameters as they are now."""
-        weight, deferred, dtype = self.weight, self._deferred_gradient(), self._options.weight_dtype
+        parameters = parameters or self._own_parameters()
+        weight, dtype = parameters[0], self._options.weight_dtype
         if weight.dtype != getattr(torch, dtype) or not weight.is_contiguous():
             raise TypeError(f"the head's weight must stay contiguous {dtype}, not {weight.dtype}")
         if self._shard is None or self._shard.weight.device != weight.device:
             self._shard = make_shard(self.engine, weight.device, self._classes, self._options)
         if self._in_users_graph:
             operand_copy_of(self._shard).allowed = False
-        if deferred is not None:
+        if (deferred := self._deferred_gradient()) is not None:
             self._shard.budget.copies_to_come = deferred.state_copies
-        return self._bind(self._shard)
-
-    def _bind(self, shard: Shard) -> Shard:
-        bias = self.bias
-        shard.weight, shard.bias = self.weight.detach(), None if bias is None else bias.detach()
-        return shard
+        return _bind(self._shard, parameters)
 
     def _matrix(self) -> ClassMatrix:
         # A native shard, since weights may be read and written where the engine cannot run.
-        shard = self._bind(make_shard("native", self.weight.device, self._classes, self._options))
+        shard = make_shard("native", self.weight.device, self._classes, self._options)
+        _bind(shard, self._own_parameters())
         return ClassMatrix(
             self._options, [shard], self._ranks, self._sampling, self._margin_state()
         )
@@ -444,12 +422,23 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         fresh = ("_shard", "_deferred", "_recent_calls", "_later_checks", "_rows", "_placement")
-        return super().__getstate__() | dict.fromkeys(fresh)
+        return super().__getstate__() | dict.fromkeys((*fresh, "_call_kinds"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A head that was pickled by version 0.1.0 lacks these two.
         super().__setstate__({"_fixed_batch": False, "_follows_default_group": True} | state)
         self._start_afresh()
+
+
+def _bind(shard: Shard, parameters: list[Tensor]) -> Shard:
+    shard.weight = parameters[0].detach()
+    shard.bias = parameters[1].detach() if len(parameters) > 1 else None
+    return shard
+
+
+def _pinned_array(shape: tuple[int, ...]) -> np.ndarray:
+    """Host memory that a GPU reads by itself, which leaves the cores to other work."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=True).numpy()
 
 
 def _on_host(value: Any) -> Any:

@@ -113,10 +113,11 @@ class _ShardOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         head, deferred = self._head, self._deferred
-        with head._ranks.failures, torch.no_grad():
+        parameters = head._own_parameters()
+        with head._ranks.failures:
             deferred.bypassed_by = None
             deferred.check_in_charge()
-            if any(p.grad is not None for p in head._own_parameters()):
+            if parameters[0].grad is not None or parameters[-1].grad is not None:
                 state_dicts.refuse_get_state_dict(self)
                 raise ValueError(
                     f"the head's parameters have a stored gradient, which {type(self).__name__} "
@@ -124,10 +125,10 @@ class _ShardOptimizer(torch.optim.Optimizer):
                     "functional_call, train them with a torch.optim optimizer"
                 )
             if deferred.queue():
-                _require_same_weights(deferred.weight_versions <= {version_of(head.weight)})
+                _require_same_weights(deferred.weight_versions <= {version_of(parameters[0])})
                 # Kernels write behind autograd's back.
-                increment_version(head.weight)
-                self._apply_passes()
+                increment_version(parameters[0])
+                self._apply_passes(parameters)
                 deferred.replay_in_use = False
         head._end_step()
         return loss
@@ -143,14 +144,14 @@ class _ShardOptimizer(torch.optim.Optimizer):
             _require_same_weights(bool(same))
         return same
 
-    def _apply_passes(self) -> None:
-        deferred, head, shard = self._deferred, self._head, self._head._bound_shard()
+    def _apply_passes(self, parameters: list[Tensor]) -> None:
+        deferred, head, shard = self._deferred, self._head, self._head._bound_shard(parameters)
         lr = self.param_groups[0]["lr"]
         if replay.capturing(shard.weight.device):
             self._check_capture(lr)
-        rules = [self._rule(p) if p.requires_grad else None for p in head._own_parameters()]
-        scaler = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
-        scalars = [lr if isinstance(lr, Tensor) else float(lr), *scaler]
+        rules = [self._rule(p) if p.requires_grad else None for p in parameters]
+        lr = lr.detach() if isinstance(lr, Tensor) else float(lr)
+        scalars = [lr, getattr(self, "grad_scale", None), getattr(self, "found_inf", None)]
         apply = partial(self._apply, shard, rules)
         if not deferred.replayed_alone():
             apply(deferred.queue(), *scalars)
@@ -166,6 +167,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
         if rules[0] is not None:
             operand.mark(shard.weight)
 
+    @torch.no_grad()
     def _apply(
         self, shard: Shard, rules: list[_Rule | None], queue: PassQueue, *scalars: Any
     ) -> None:
@@ -201,11 +203,12 @@ class _ShardOptimizer(torch.optim.Optimizer):
             )
 
     def _state(self, parameter: Tensor, name: str) -> Tensor:
-        if name not in self.state[parameter]:
+        state = self.state[parameter]
+        if name not in state:
             if replay.capturing(parameter.device):
                 raise ValueError(f"take a step before capturing one, or each would zero {name}")
-            self.state[parameter][name] = torch.zeros_like(parameter)
-        return self.state[parameter][name]
+            state[name] = torch.zeros_like(parameter)
+        return state[name]
 
     def _steps(self, parameter: Tensor) -> Tensor:
         """How many steps it has taken, on its device."""

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mpsoftmax.torch import drift, internals, state_dicts
+from mpsoftmax.torch.collectives import Ranks
 from mpsoftmax.torch.state_dicts import Head
 
 # Training calls between two comparisons of what the ranks should hold alike.
@@ -42,7 +43,7 @@ class Placement:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         state_dicts.heads.add(head)
         _watch_wrapping()
-        if head._ranks.size > 1:
+        if isinstance(head._ranks, Ranks):
             _watch_steps()
 
     def wrapped_by(self, ddp: DistributedDataParallel, head: Head, name: str) -> None:
@@ -65,10 +66,11 @@ class Placement:
         """Before any call. DDP would overwrite every shard with rank 0's."""
         if self._fault:
             raise ValueError(self._fault)
-        if head._ranks.size == 1:
+        if not isinstance(head._ranks, Ranks):
             return
-        seen = (id(head.class_range), head.class_range._version)
-        if seen != self._checked_range and head.class_range[0] != head._classes.start:
+        class_range = head.class_range
+        seen = (id(class_range), class_range._version)
+        if seen != self._checked_range and class_range[0] != head._classes.start:
             raise ValueError(_overwritten("the head"))
         self._checked_range = seen
 
@@ -120,7 +122,8 @@ def _overlap(a: dist.ProcessGroup, b: dist.ProcessGroup) -> bool:
 
 def _is_whole_on_each_rank(head: Head) -> bool:
     """Whether it was made for the default group before that existed."""
-    return head._follows_default_group and head._ranks.size == 1 and _world_size() > 1
+    alone = not isinstance(head._ranks, Ranks)
+    return alone and head._follows_default_group and _world_size() > 1
 
 
 def _world_size() -> int:
