@@ -59,6 +59,20 @@ class Captured(OneOfMany):
         return self.result
 
 
+def pytorch_alone() -> dict:
+    """A step whose loss is one sum and whose optimizer has nothing to do. No head takes less."""
+    x, _ = inputs(BATCH, 8)
+    optimizer = torch.optim.SGD([torch.zeros((), device="cuda")])
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = x.detach().requires_grad_().sum()
+        loss.backward()
+        optimizer.step()
+
+    return timing.time_steps(step)
+
+
 def with_a_trunk(compile_head: bool) -> dict:
     """A small trunk under `torch.compile`, with the head inside or outside it."""
     torch.manual_seed(0)
@@ -127,6 +141,8 @@ def main() -> None:
             name: partial(measure, partial(make, sample_rate=rate), BATCH, classes, rate)
             for name, make in heads.items()
         }
+        if classes == 11_679:
+            runs["PyTorch alone"] = pytorch_alone
         if classes == 2**17:
             runs["three bare products"] = partial(timing.time_bare_products, BATCH, classes, WIDTH)
             runs["in the caller's graph"] = partial(measure, Captured, BATCH, classes, rate)

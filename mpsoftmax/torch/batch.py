@@ -165,6 +165,11 @@ class Labels(NamedTuple):
                 "margin, sample_rate and label_smoothing must be the same on every rank"
             )
 
+    def test_unless(self, good: np.ndarray) -> None:
+        """`good` is from `on_device`. Only a fault brings the labels to the host."""
+        if not good:
+            self.test(self.table.cpu().numpy())
+
 
 def widened(labels: Tensor, whole: GlobalBatch) -> Tensor:
     """(b, 1), in the type that all ranks use."""

@@ -38,7 +38,8 @@ class Outcome(NamedTuple):
     divisor: Tensor | int  # of the mean
     # For a deferred gradient. Its factor is still 0, or NaN if the gradient will not be finite.
     validity: Validity | None
-    unchecked: batch.Labels | None  # labels that the host has yet to look at
+    # For the host to look at later: whether the labels were good, and what names a bad one.
+    unchecked: tuple[Tensor, device_checks.Test] | None
 
 
 @dataclass(eq=False)
@@ -88,8 +89,8 @@ class Call:
             )
             if deferred.replay_in_use:
                 value, self.forward_pass = value.clone(), self.forward_pass.borrowed()
-        if (unchecked := self.outcome.unchecked) is not None:
-            self.later.add_to_step(unchecked.table, unchecked.test)
+        if self.outcome.unchecked is not None:
+            self.later.add_to_step(*self.outcome.unchecked)
         return value
 
     @property
@@ -139,7 +140,7 @@ class Call:
         if good is not None and fixed:
             self.later.alarm_unless(good, table, all_labels.test)
         elif good is not None:
-            unchecked = all_labels._replace(table=table.contiguous())
+            unchecked = (good, all_labels._replace(table=table.clone()).test_unless)
         return value, Outcome(gradient, forward, divisor, validity, unchecked)
 
     def _reduced(self, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | int]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -73,20 +73,20 @@ class Replay(Generic[T]):
 
     def __init__(self, repeats: int = _REPEATS) -> None:
         self._repeats = repeats
-        self._seen: tuple[Hashable, int] = (None, 0)
+        self._seen: tuple[object, int] = (None, 0)
         self._signature: Any = None
         self._actions: list[Callable[[], None]] = []
         self._inputs: list[Tensor | None] = []
         self._numbers: dict[int, float] = {}  # that the inputs hold, by place
         self.result: Any = None
 
-    def input_for(self, signature: Hashable) -> Tensor | None:
+    def input_for(self, signature: object) -> Tensor | None:
         """Where graphs of this signature read their first input. Filling it saves a copy."""
         return self._inputs[0] if self._signature and self._signature[0] == signature else None
 
     def __call__(
         self,
-        signature: Hashable,
+        signature: object,
         function: Callable[..., T],
         inputs: Sequence[Any],
         device: torch.device,
@@ -147,5 +147,5 @@ def _static(value: Tensor | float | None, device: torch.device) -> Tensor | None
     return None if value is None else torch.empty((), dtype=dtype, device=device)
 
 
-def addresses(*tensors: Tensor | None) -> tuple[int, ...]:
-    return tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors)
+def addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
