@@ -19,7 +19,7 @@ from mpsoftmax.core.sharded_call import ShardedCall
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, device_checks, replay
 from mpsoftmax.torch.call_kind import CallKind
-from mpsoftmax.torch.collectives import OneRank, Ranks
+from mpsoftmax.torch.collectives import DelayedTotal, OneRank, Ranks
 from mpsoftmax.torch.deferred import (
     DeferredGradient,
     Validity,
@@ -29,11 +29,16 @@ from mpsoftmax.torch.deferred import (
 )
 from mpsoftmax.torch.device_checks import DeviceCheck, LaterChecks
 
+# Up to this many elements in the batch's embeddings, their gradient's parts wait for the backward
+# pass. That saves a collective, and holds 16 MiB at most.
+_SMALL_BATCH = 2**22
+
 
 class Outcome(NamedTuple):
     """What the forward pass leaves for the backward pass."""
 
-    gradient: Tensor | None  # (b, D) of each row's own loss, or (b, 2, D) of its scores
+    # (b, D) of each row's own loss, or (b, 2, D) of its scores; or the parts of it, yet to be sent.
+    gradient: Tensor | DelayedTotal | None
     forward: ForwardPass
     divisor: Tensor | int  # of the mean
     # For a deferred gradient. Its factor is still 0, or NaN if the gradient will not be finite.
@@ -69,26 +74,25 @@ class Call:
 
     @cached_property
     def exchange(self) -> Exchange:
-        return self.ranks.exchange(self.shard.ops, self.kind.whole.sizes)
+        sizes, width = self.kind.whole.sizes, self.kind.settings.options.width
+        delays = self.kind.reduction != "none" and sum(sizes) * width <= _SMALL_BATCH
+        if delays and isinstance(self.ranks, Ranks):
+            return DelayedTotal(self.ranks, self.shard.ops, list(sizes))
+        return self.ranks.exchange(self.shard.ops, sizes)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """The reduced loss, or this rank's (b,) losses or (b, 3) scores."""
-        inputs, deferred = (x, labels, self.key), self.deferred
+        inputs, deferred, replayed = (x, labels, self.key), self.deferred, False
         wants_graphs = self.kind.launch_bound and not self.in_users_graph
         if deferred is None or deferred.replay_in_use or not wants_graphs:
-            value, self.outcome = self._forward(*inputs)
-            self.forward_pass = self.outcome.forward
+            result = self._forward(*inputs)
         else:
-            graphs = deferred.forward_replay
-            value, self.outcome = result = graphs(
-                self._signature(), self._forward, inputs, x.device
-            )
-            self.forward_pass, deferred.replay_in_use = (
-                self.outcome.forward,
-                result is graphs.result,
-            )
-            if deferred.replay_in_use:
-                value, self.forward_pass = value.clone(), self.forward_pass.borrowed()
+            result = deferred.forward_replay(self._signature(), self._forward, inputs, x.device)
+            replayed = deferred.replay_in_use = result is deferred.forward_replay.result
+        value, self.outcome = result
+        self.forward_pass = self.outcome.forward
+        if replayed:
+            value, self.forward_pass = value.clone(), self.forward_pass.borrowed()
         if self.outcome.unchecked is not None:
             self.later.add_to_step(*self.outcome.unchecked)
         return value
@@ -105,13 +109,12 @@ class Call:
         return (shard, self.kind, weight, replay.addresses(shard.bias, self.margin_state))
 
     def _forward(self, x: Tensor, labels: Tensor, key: Any) -> tuple[Tensor, Outcome]:
-        """It exchanges the batch, the shards' reports and, if wanted, the embeddings' gradient."""
+        """It exchanges the batch, the shards' reports and perhaps the embeddings' gradient."""
         settings = self.kind.settings._replace(key=key, margin_state=self.margin_state)
         options, fixed = settings.options, self.kind.fixed
         stamp = batch.fingerprint(options) if fixed else None
-        embeddings, table = batch.share(
-            self.exchange, x, batch.widened(labels, self.kind.whole), stamp
-        )
+        labels = batch.widened(labels, self.kind.whole)
+        embeddings, table = batch.share(self.exchange, x, labels, stamp)
         all_labels, check, good = batch.Labels(table, options.labels), None, None
         if device_checks.reading_waits(table) and (self.deferred is not None or fixed):
             classes, good = all_labels.on_device()
@@ -141,6 +144,8 @@ class Call:
             self.later.alarm_unless(good, table, all_labels.test)
         elif good is not None:
             unchecked = (good, all_labels._replace(table=table.clone()).test_unless)
+        if gradient is not None and isinstance(self.exchange, DelayedTotal):
+            gradient = self.exchange
         return value, Outcome(gradient, forward, divisor, validity, unchecked)
 
     def _reduced(self, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | int]:
@@ -155,7 +160,7 @@ class Call:
         return values.sum() / count, count.clamp(min=1)
 
     def backward(self, upstream: Tensor, dtype: torch.dtype | None, for_weight: bool) -> Gradients:
-        """`dtype` is the embeddings', if they want a gradient. It takes one small all-gather."""
+        """`dtype` is the embeddings', if they want a gradient. It takes one collective."""
         # The graph's results serve one pass, so it is not replayed while any waits.
         deferred, signature, graph = self.deferred, self.outcome.forward, None
         if deferred is not None and self._is_replayed and deferred.idle:
@@ -165,7 +170,9 @@ class Call:
             upstream = self.exchange.share(upstream)[0] if for_weight else upstream
         elif isinstance(self.ranks, Ranks):
             out = None if graph is None else graph.input_for(signature)
-            upstream = self.ranks.gather_number(upstream, out)
+            parts = self.outcome.gradient
+            send = parts.send if isinstance(parts, DelayedTotal) else self.ranks.gather_number
+            upstream = send(upstream, out)
         compute = partial(self._backward, dtype, for_weight)
         if graph is None:
             return compute(upstream)
@@ -179,6 +186,8 @@ class Call:
         The objective is the mean over ranks: DDP takes it for the trunk, and this for the head.
         """
         gradient, _, divisor, validity, _ = self.outcome
+        if isinstance(gradient, DelayedTotal):
+            gradient, shared = gradient.unpack(shared)
         if self.kind.reduction == "none":
             local = self.exchange.own_rows(shared) if for_weight else shared
             whole = shared / self.ranks.size if for_weight else None

@@ -143,7 +143,7 @@ class Ranks:
         return out
 
     def exchange(self, ops: Ops, sizes: Sequence[int]) -> Exchange:
-        return _RankExchange(self, ops, list(sizes))
+        return RankExchange(self, ops, list(sizes))
 
     def all_gather(self, out: Tensor, part: Tensor) -> None:
         self._run(self._all_gather, dist.distributed_c10d.AllgatherOptions, out, part)
@@ -184,7 +184,7 @@ def ranks_of(group: dist.ProcessGroup | None) -> Ranks | OneRank:
     return OneRank() if group is None or group.size() == 1 else Ranks(group)
 
 
-class _RankExchange:
+class RankExchange:
     """Only moves data: sums happen afterwards, in rank order, so their bits never vary."""
 
     def __init__(self, ranks: Ranks, ops: Ops, sizes: list[int]) -> None:
@@ -220,3 +220,31 @@ class _RankExchange:
 
     def total(self, parts: Sequence[Tensor]) -> Tensor:
         return self.collect(parts).sum(0)
+
+
+class DelayedTotal(RankExchange):
+    """Leaves `total` to the backward pass, whose upstream then travels in the same all-to-all."""
+
+    def total(self, parts: Sequence[Tensor]) -> Tensor:
+        """Only this rank's own part so far. What is added to it in place counts for the total."""
+        (part,), largest = parts, max(self._sizes)
+        # For each rank: its rows, padding, and a last row that starts with the upstream.
+        self._message = message = part.new_empty((self.processes, largest + 1, part.shape[1]))
+        self._upstreams = message[:, largest, 0]
+        if min(self._sizes) == largest:
+            message[:, :largest] = part.unflatten(0, (self.processes, largest))
+        else:
+            for room, rows in zip(message, part.split(self._sizes), strict=True):
+                room[: len(rows)] = rows
+        return message[self._ranks.rank, : self._sizes[self._ranks.rank]]
+
+    def send(self, upstream: Tensor, out: Tensor | None = None) -> Tensor:
+        """One all-to-all, with this rank's scalar upstream. `unpack` reads the result."""
+        out = torch.empty_like(self._message) if out is None else out
+        self._upstreams.copy_(upstream)
+        self._ranks.all_to_all(out, self._message, [], [])
+        return out
+
+    def unpack(self, received: Tensor) -> tuple[Tensor, Tensor]:
+        """The (b, D) total, and every rank's upstream."""
+        return received[:, : self._sizes[self._ranks.rank]].sum(0), received[:, -1, 0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch.autograd.graph import increment_version
 from mpsoftmax.core.passes import BackwardPass, Pass
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.torch import internals
+from mpsoftmax.torch.probe import Probe
 from mpsoftmax.torch.replay import Replay
 
 # Functions that measure or bound a gradient, by the ends of their names.
@@ -78,7 +80,9 @@ class DeferredGradient:
         self.state_copies = 0
         self._queue = PassQueue()
         # Passes on their way to the parameter, which only `backward` and not `grad` delivers.
-        self.arriving: list[tuple[Pass, Validity]] = []
+        self._arriving: list[tuple[Pass, Validity, torch.Stream | None]] = []
+        # A probe that serves again, and the weight's version when it last did.
+        self._kept_probe: tuple[Probe, tuple[int, int]] | None = None
         # The passes' combined validity, and the weight's address and version when each ran.
         self.labels_good: Tensor | None = None
         self.weight_bits: list[Tensor] = []
@@ -94,7 +98,7 @@ class DeferredGradient:
     def follow(self, parameters: Sequence[Tensor]) -> None:
         """These replace the head's parameters. The optimizers take them, and keep their state."""
         successors = dict(zip(self.parameters, parameters, strict=True))
-        self.parameters = list(parameters)
+        self.parameters, self._kept_probe = list(parameters), None
         for optimizer in self.optimizers:
             trained = optimizer.param_groups[0]["params"]
             trained[:] = [successors.get(old, old) for old in trained]
@@ -113,35 +117,58 @@ class DeferredGradient:
             self.clear()
         return self._queue
 
-    def sources(self, parameters: list[Tensor]) -> tuple[list[Tensor], Probe | None]:
-        """What autograd must follow for a call with these parameters, and the call's probe.
-
-        The call gets none, and stores its gradient, if they are not the head's own or have a hook.
-        """
+    def takes(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether a call with these parameters may defer. A hook would want the gradient."""
         for parameter, own in zip(parameters, self.parameters, strict=True):
             if parameter is not own or internals.has_gradient_hooks(parameter):
-                return parameters, None
-        trained = parameters[0] if parameters[0].requires_grad else parameters[-1]
-        alias, probe = trained[...], Probe(self)
-        node: Any = alias.grad_fn
-        node.register_prehook(probe.pass_on)
-        accumulator = node.next_functions[0][0]
-        if accumulator.metadata.get("mpsoftmax") is not self.proxy:
-            accumulator.metadata["mpsoftmax"] = self.proxy
-            accumulator.register_prehook(partial(_deliver, weakref.ref(self)))
-        return [alias], probe
+                return False
+        return True
+
+    @property
+    def _trained(self) -> Tensor:
+        return self.parameters[0] if self.parameters[0].requires_grad else self.parameters[-1]
+
+    def new_probe(self) -> Probe:
+        """The way from one call's backward pass to the queue."""
+        probe = Probe(self._trained, self._arriving)
+        if probe.accumulator.metadata.get("mpsoftmax") is not self.proxy:
+            probe.accumulator.metadata["mpsoftmax"] = self.proxy
+            probe.accumulator.register_prehook(partial(_deliver, weakref.ref(self)))
+        return probe
+
+    def probe_for_loss(self) -> Probe:
+        """While graphs replay, each step's first call gets the same probe, which saves host time.
+
+        The call that had it before can no longer go back, since the weight has changed.
+        """
+        if self.forward_replay.result is None:
+            return self.new_probe()
+        version, (probe, used_at) = version_of(self.parameters[0]), self._kept_probe or (None, None)
+        if probe is None or not probe.serves(self._trained):
+            # The old accumulator must go first, or autograd would use it again.
+            probe = self._kept_probe = None
+            probe = self.new_probe()
+        elif version == used_at:
+            return self.new_probe()
+        self._kept_probe = (probe, version)
+        return probe
 
     def deliver(self) -> None:
-        weight, arriving, self.arriving = self.parameters[0], self.arriving, []
-        for new, (factor, good, bits) in arriving:
-            if self.proxy.device != weight.device:
-                self.proxy.data = self.proxy.data.to(weight.device)
+        weight = self.parameters[0]
+        if self.proxy.device != weight.device:
+            self.proxy.data = self.proxy.data.to(weight.device)
+        while self._arriving:
+            new, (factor, good, bits), stream = self._arriving.pop(0)
             if queue := self.queue():
-                queue.scale(self.factor)
-                factor = factor + self.factor * 0
+                # Autograd has chosen the accumulator's stream, which may be an earlier step's.
+                with stream or nullcontext():
+                    queue.scale(self.factor)
+                    factor = factor + self.factor * 0
+                    if good is not None and self.labels_good is not None:
+                        good = good & self.labels_good
             self._queue.add(new)
             if good is not None:
-                self.labels_good = good if self.labels_good is None else self.labels_good & good
+                self.labels_good = good
             if bits is not None:
                 self.weight_bits.append(bits)
                 self.weight_versions.add(version_of(weight))
@@ -150,12 +177,12 @@ class DeferredGradient:
     @property
     def idle(self) -> bool:
         """Whether no pass waits, or is on its way."""
-        return not (self.arriving or self.queue())
+        return not (self._arriving or self.queue())
 
     def check_in_charge(self) -> None:
         """Raise if someone has expected a stored gradient since the last call."""
-        if self.arriving:
-            self.arriving = []
+        if self._arriving:
+            self._arriving.clear()
             raise ValueError(
                 "torch.autograd.grad was asked for the head's gradient, which is never stored "
                 "while a ShardSGD or ShardAdamW exists: use a torch.optim optimizer instead"
@@ -206,21 +233,3 @@ def version_of(weight: Tensor) -> tuple[int, int]:
 def _deliver(owner: weakref.ref[DeferredGradient], gradients: Any) -> None:
     if (deferred := owner()) is not None:
         deferred.deliver()
-
-
-class Probe:
-    """Finds out whether autograd goes on from a call's backward pass towards the parameters.
-
-    The call takes an alias of one as an input, and gives it no gradient. Autograd then runs the
-    alias's node only if that parameter's gradient is wanted, as it is not in `grad(loss, x)`.
-    """
-
-    def __init__(self, owner: DeferredGradient) -> None:
-        self._owner = owner
-
-    def send(self, new: Pass, validity: Validity) -> None:
-        """In a backward pass: the pass joins the queue if autograd goes on through the alias."""
-        self._sent = (new, validity)
-
-    def pass_on(self, gradients: Any) -> None:
-        self._owner.arriving.append(vars(self).pop("_sent"))

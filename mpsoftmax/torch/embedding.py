@@ -17,9 +17,10 @@ from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.core.passes import LookupPass
 from mpsoftmax.torch import batch, device_checks, replay
-from mpsoftmax.torch.deferred import Probe, Validity, gradient_factor
+from mpsoftmax.torch.deferred import Validity, gradient_factor
 from mpsoftmax.torch.function import refuse_second_derivative, refuse_stored_gradient
 from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.probe import Probe
 
 # `LocalBatch.mode` of a lookup. It differs from those of the head's own calls.
 _LOOKUP_MODE = 64
@@ -96,7 +97,7 @@ def _look_up(
 ) -> Tensor:
     shard, parameters = head._bound_shard(), head._own_parameters()
     deferred = head._deferred_gradient() if learning else None
-    sources, probe = (parameters, None) if deferred is None else deferred.sources(parameters)
+    probe = deferred.new_probe() if deferred is not None and deferred.takes(parameters) else None
     exchange = head._ranks.exchange(shard.ops, whole.sizes)
     everyone = batch.Labels(
         exchange.share(tokens)[0], checks.Classes(head.num_classes, noun="token")
@@ -112,7 +113,9 @@ def _look_up(
     if not learning:
         return vectors
     lookup = _Lookup(shard.ops, exchange, rows, good)
-    return _LookupFunction.apply(sources[0], vectors, lookup, probe)
+    return _LookupFunction.apply(
+        head.weight if probe is None else probe.tensor, vectors, lookup, probe
+    )
 
 
 class _Lookup(NamedTuple):
@@ -123,13 +126,13 @@ class _Lookup(NamedTuple):
 
 
 class _LookupFunction(torch.autograd.Function):
-    """Returns this rank's `vectors`. `source` is the weight, or the probe's alias."""
+    """Returns this rank's `vectors`. `source` is the weight, or the probe's tensor."""
 
     @staticmethod
     def forward(
         ctx: Any, source: Tensor, vectors: Tensor, lookup: _Lookup, probe: Probe | None
     ) -> Tensor:
-        ctx.weight, ctx.lookup, ctx.probe = source if probe is None else None, lookup, probe
+        ctx.source, ctx.lookup, ctx.probe = source, lookup, probe
         return vectors.detach()
 
     @staticmethod
@@ -142,7 +145,7 @@ class _LookupFunction(torch.autograd.Function):
             factor = gradient_factor(upstream, upstream.new_zeros(()))
             ctx.probe.send(LookupPass(rows, upstream), Validity(factor, good))
         else:
-            refuse_stored_gradient(ctx.weight)
-            gradient = ops.full(ctx.weight.shape, 0)
+            refuse_stored_gradient(ctx.source)
+            gradient = ops.full(ctx.source.shape, 0)
             ops.add_rows(gradient, rows, upstream)
         return gradient, None, None, None

@@ -11,7 +11,8 @@ from mpsoftmax.core.passes import BackwardPass, Gradient
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.shard import in_turn
 from mpsoftmax.torch.call import Call
-from mpsoftmax.torch.deferred import Probe, version_of
+from mpsoftmax.torch.deferred import version_of
+from mpsoftmax.torch.probe import Probe
 
 
 def refuse_second_derivative() -> None:
@@ -31,7 +32,7 @@ def refuse_stored_gradient(weight: Tensor) -> None:
 
 
 class HeadFunction(torch.autograd.Function):
-    """Inputs: (b, D) embeddings, and either the parameters or a `Probe`'s alias of one.
+    """Inputs: (b, D) embeddings, and either the parameters or a `Probe`'s tensor.
 
     With the parameters, their gradient is stored as usual. The probe instead gets the backward
     pass, from which the optimizer computes theirs. Nothing goes through `save_for_backward`,

@@ -232,8 +232,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         agreement = self._start_agreeing(describe, capturing, fixed)
         # While the hosts talk:
         dtype, shard = batch.product_dtype(embeddings, options), self._bound_shard(parameters)
-        sources, probe = (parameters, None) if deferred is None else deferred.sources(parameters)
-        deferred = None if probe is None else deferred
+        deferred = deferred if deferred is not None and deferred.takes(parameters) else None
+        probe = None if deferred is None else deferred.probe_for_loss()
         whole = agreement()
         if learning and first_run and not capturing:
             self._placement.check_training(self, deferred is not None)
@@ -256,6 +256,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             key, state = past.key, past.margin_state
         kind, later = self._call_kinds.kind(mode, whole, dtype, shard), self._later_checks
         call = Call(shard, self._ranks, kind, key, state, deferred, later, capturing)
+        sources = parameters if probe is None else [probe.tensor]
         result = HeadFunction.apply(call, probe, labels, x, *sources)
         if changes_with_calls and first_run and not capturing:
             self._recent_calls.add(x, labels, key, state)

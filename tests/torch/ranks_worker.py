@@ -17,6 +17,7 @@ from mpsoftmax.torch import (
     ShardedEmbedding,
     ShardedSoftmaxHead,
     ShardSGD,
+    call,
     clip_grad_norm_,
     collectives,
     device_checks,
@@ -241,6 +242,7 @@ def main(rank, size, backend, engine, folder):
     scores_equal_the_dense_model(engine, unequal)
     a_fixed_batch_needs_no_word_between_the_hosts(engine, equal if size < 3 else unequal)
     steps_replay_as_graphs_between_the_collectives(engine, equal, "sum", fixed=True)
+    steps_replay_as_graphs_between_the_collectives(engine, unequal, "sum", fixed=False)
     steps_replay_as_graphs_between_the_collectives(engine, unequal, "none", fixed=False)
     if size > 1:
         arguments_are_compared(engine)
@@ -249,6 +251,10 @@ def main(rank, size, backend, engine, folder):
         scores_equal_the_dense_model(engine, unequal)
         for name in ("magface", "centers-curricular"):
             trunk_and_head_equal_the_dense_model(engine, unequal, "mean", name, True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(call, "_SMALL_BATCH", 0)
+        trunk_and_head_equal_the_dense_model(engine, unequal, "mean", "magface", True)
+        steps_replay_as_graphs_between_the_collectives(engine, equal, "sum", fixed=False)
     sampling_and_prediction(engine, unequal)
     tied_embedding(engine, unequal)
     bad_input_on_one_rank_raises_on_all(engine)

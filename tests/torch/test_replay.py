@@ -114,6 +114,22 @@ def gradients_replaced(head, optimizer, x, y):
             parameter.grad = parameter.grad / 4
 
 
+def only_another_calls_embeddings(head, optimizer, x, y):
+    torch.autograd.grad(head(x * x, y), x)
+    head(x, y).backward()
+
+
+def no_pass_for_the_weight(head, optimizer, x, y):
+    head(x, y).backward(inputs=[x])
+
+
+def weights_gradient_asked_for(head, optimizer, x, y):
+    torch.autograd.grad(head(x, y), head.weight, allow_unused=True)
+    with pytest.raises(ValueError, match="never stored"):
+        head(x, y)
+    head(x, y).backward(inputs=[x, head.weight])
+
+
 def overflow(head, optimizer, x, y):
     (head(x, y) * float("inf")).backward()
     assert optimizer.param_groups[0]["params"][-1].grad.isnan()
@@ -130,6 +146,9 @@ def overflow(head, optimizer, x, y):
         later_call_goes_back_first,
         first_pass_discarded,
         gradients_replaced,
+        only_another_calls_embeddings,
+        no_pass_for_the_weight,
+        weights_gradient_asked_for,
         overflow,
     ],
 )
@@ -151,6 +170,29 @@ def test_a_replay_never_overwrites_what_is_still_needed(unusual, replays, monkey
     replayed = run()
     assert len(set(replays)) == 3
     assert_same_bits_without_graphs(run, replayed, monkeypatch)
+
+
+@pytest.mark.gpu
+def test_accumulating_on_another_stream_while_an_earlier_loss_lives():
+    problem = make_problem(13, 300, 16)
+
+    def train(stream):
+        head = make_head(problem, fixed_batch=True, **SETTINGS["arcface"])
+        optimizer, x, y = ShardSGD(head, 0.1), on_device(problem.x), on_device(problem.y)
+        losses, busy = [head(x, y)], torch.ones(8192, 8192, device=DEVICE)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(6):
+                for _ in range(2):
+                    busy = busy @ busy / len(busy)
+                    losses.append(head(x, y))
+                    losses[-1].backward()
+                    optimizer.param_groups[0]["params"][-1].grad.mul_(0.5)
+                optimizer.step()
+        stream.synchronize()
+        return head.weight.detach()
+
+    assert torch.equal(train(torch.cuda.Stream()), train(torch.cuda.current_stream()))
 
 
 @pytest.mark.gpu
