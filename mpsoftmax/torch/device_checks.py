@@ -95,9 +95,10 @@ class LaterChecks:
         self._due, self._this_step = self._due + self._this_step, []
 
     def raise_due(self) -> None:
-        due, self._due = self._due, []
-        _finish(due, "the last step left the head unchanged")
-        self._finished = due or self._finished
+        if due := self._due:
+            self._due = []
+            _finish(due, "the last step left the head unchanged")
+            self._finished = due
         _finish(self._alarms.values(), "an earlier step went wrong")
 
 

@@ -102,7 +102,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._deferred.clear()
         self._deferred.bypassed_by = None
-        for parameter in self._head._own_parameters():
+        for parameter in self._deferred.parameters:
             parameter.grad = None
 
     @torch.compiler.disable
@@ -124,11 +124,11 @@ class _ShardOptimizer(torch.optim.Optimizer):
                     "would drop. If they have hooks, or are used outside the head or through "
                     "functional_call, train them with a torch.optim optimizer"
                 )
-            if deferred.queue():
+            if queue := deferred.queue():
                 _require_same_weights(deferred.weight_versions <= {version_of(parameters[0])})
                 # Kernels write behind autograd's back.
                 increment_version(parameters[0])
-                self._apply_passes(parameters)
+                self._apply_passes(queue, parameters)
                 deferred.replay_in_use = False
         head._end_step()
         return loss
@@ -144,7 +144,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
             _require_same_weights(bool(same))
         return same
 
-    def _apply_passes(self, parameters: list[Tensor]) -> None:
+    def _apply_passes(self, queue: PassQueue, parameters: list[Tensor]) -> None:
         deferred, head, shard = self._deferred, self._head, self._head._bound_shard(parameters)
         lr = self.param_groups[0]["lr"]
         if replay.capturing(shard.weight.device):
@@ -152,15 +152,15 @@ class _ShardOptimizer(torch.optim.Optimizer):
         rules = [self._rule(p) if p.requires_grad else None for p in parameters]
         lr = lr.detach() if isinstance(lr, Tensor) else float(lr)
         scalars = [lr, getattr(self, "grad_scale", None), getattr(self, "found_inf", None)]
-        apply = partial(self._apply, shard, rules)
+        apply = partial(self._apply, shard, rules, queue)
         if not deferred.replayed_alone():
-            apply(deferred.queue(), *scalars)
+            apply(*scalars)
             return
         operand = operand_copy_of(shard)
         arrays = [r and (r.rule, replay.addresses(*r.state, r.steps)) for r in rules]
         self._replay(
             (deferred.backward_replay.result, operand.place, head._sampling.seed, *arrays),
-            partial(apply, deferred.queue()),
+            apply,
             scalars,
             shard.weight.device,
         )
