@@ -19,7 +19,7 @@ from mpsoftmax.core.sharded_call import ShardedCall
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, device_checks, replay
 from mpsoftmax.torch.call_kind import CallKind
-from mpsoftmax.torch.collectives import DelayedTotal, OneRank, Ranks
+from mpsoftmax.torch.collectives import OneRank, Ranks
 from mpsoftmax.torch.deferred import (
     DeferredGradient,
     Validity,
@@ -27,10 +27,11 @@ from mpsoftmax.torch.deferred import (
     spot_check,
     version_of,
 )
+from mpsoftmax.torch.delayed_total import DelayedTotal
 from mpsoftmax.torch.device_checks import DeviceCheck, LaterChecks
 
 # Up to this many elements in the batch's embeddings, their gradient's parts wait for the backward
-# pass. That saves a collective, and holds 16 MiB at most.
+# pass. That saves a collective, and holds up to 16 MiB meanwhile.
 _SMALL_BATCH = 2**22
 
 
@@ -75,8 +76,8 @@ class Call:
     @cached_property
     def exchange(self) -> Exchange:
         sizes, width = self.kind.whole.sizes, self.kind.settings.options.width
-        delays = self.kind.reduction != "none" and sum(sizes) * width <= _SMALL_BATCH
-        if delays and isinstance(self.ranks, Ranks):
+        small = len(sizes) * max(sizes) * width <= _SMALL_BATCH
+        if small and self.kind.reduction != "none" and isinstance(self.ranks, Ranks):
             return DelayedTotal(self.ranks, self.shard.ops, list(sizes))
         return self.ranks.exchange(self.shard.ops, sizes)
 

@@ -220,31 +220,3 @@ class RankExchange:
 
     def total(self, parts: Sequence[Tensor]) -> Tensor:
         return self.collect(parts).sum(0)
-
-
-class DelayedTotal(RankExchange):
-    """Leaves `total` to the backward pass, whose upstream then travels in the same all-to-all."""
-
-    def total(self, parts: Sequence[Tensor]) -> Tensor:
-        """Only this rank's own part so far. What is added to it in place counts for the total."""
-        (part,), largest = parts, max(self._sizes)
-        # For each rank: its rows, padding, and a last row that starts with the upstream.
-        self._message = message = part.new_empty((self.processes, largest + 1, part.shape[1]))
-        self._upstreams = message[:, largest, 0]
-        if min(self._sizes) == largest:
-            message[:, :largest] = part.unflatten(0, (self.processes, largest))
-        else:
-            for room, rows in zip(message, part.split(self._sizes), strict=True):
-                room[: len(rows)] = rows
-        return message[self._ranks.rank, : self._sizes[self._ranks.rank]]
-
-    def send(self, upstream: Tensor, out: Tensor | None = None) -> Tensor:
-        """One all-to-all, with this rank's scalar upstream. `unpack` reads the result."""
-        out = torch.empty_like(self._message) if out is None else out
-        self._upstreams.copy_(upstream)
-        self._ranks.all_to_all(out, self._message, [], [])
-        return out
-
-    def unpack(self, received: Tensor) -> tuple[Tensor, Tensor]:
-        """The (b, D) total, and every rank's upstream."""
-        return received[:, : self._sizes[self._ranks.rank]].sum(0), received[:, -1, 0]

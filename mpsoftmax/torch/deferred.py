@@ -143,7 +143,8 @@ class DeferredGradient:
         """
         if self.forward_replay.result is None:
             return self.new_probe()
-        version, (probe, used_at) = version_of(self.parameters[0]), self._kept_probe or (None, None)
+        probe, used_at = self._kept_probe or (None, None)
+        version = version_of(self.parameters[0])
         if probe is None or not probe.serves(self._trained):
             # The old accumulator must go first, or autograd would use it again.
             probe = self._kept_probe = None
