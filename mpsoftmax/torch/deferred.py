@@ -178,7 +178,7 @@ class DeferredGradient:
     @property
     def idle(self) -> bool:
         """Whether no pass waits, or is on its way."""
-        return not (self._arriving or self.queue())
+        return not self._arriving and self.proxy.grad is None
 
     def check_in_charge(self) -> None:
         """Raise if someone has expected a stored gradient since the last call."""
@@ -201,8 +201,10 @@ class DeferredGradient:
         if weight.grad is not None:
             # Fused optimizers leave no trace of writing, so the engine's copy would go stale.
             increment_version(weight)
-        elif self.queue() and any(p is weight for g in optimizer.param_groups for p in g["params"]):
-            self.bypassed_by = type(optimizer).__name__
+        elif self.proxy.grad is not None and self._queue:
+            trained = (p for group in optimizer.param_groups for p in group["params"])
+            if any(p is weight for p in trained):
+                self.bypassed_by = type(optimizer).__name__
 
     def replayed_alone(self) -> bool:
         """Whether there is only one pass, and the graphs made it.

@@ -39,8 +39,11 @@ class Failures:
         atexit.register(thread.join, POLL_SECONDS)
         atexit.register(stop.set)
 
-    def __enter__(self) -> None:
-        self.raise_if_any()
+    def raise_if_any(self) -> None:
+        if self._message is not None:
+            raise PeerError(self._message)
+
+    __enter__ = raise_if_any
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception) and not isinstance(error, PeerError):
@@ -48,10 +51,6 @@ class Failures:
             with suppress(RuntimeError):  # The store may have gone with another rank.
                 self._store.set("last", message)
                 self._store.add("count", 1)
-
-    def raise_if_any(self) -> None:
-        if self._message is not None:
-            raise PeerError(self._message)
 
     def explain(self, error: RuntimeError) -> NoReturn:
         """A collective has broken, perhaps because a rank that announced its failure has exited."""

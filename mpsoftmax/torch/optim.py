@@ -44,6 +44,8 @@ def _require_same_weights(same: np.ndarray | bool) -> None:
 class _ShardOptimizer(torch.optim.Optimizer):
     # GradScaler then hands over its scale and overflow flag, and does not wait for the GPU.
     _step_supports_amp_scaling = True
+    # Its step calls `Placement.before_step` itself, so the hook need not search all heads.
+    _knows_its_head = True
 
     def __init__(self, head: ShardedSoftmaxHead, defaults: dict[str, Any], states: int) -> None:
         if not isinstance(head, ShardedSoftmaxHead):
@@ -108,11 +110,11 @@ class _ShardOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the accumulated gradient and clear it, so that a second `step` does nothing."""
-        loss = None
+        head, deferred, loss = self._head, self._deferred, None
+        head._placement.before_step(head, self)
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        head, deferred = self._head, self._deferred
         parameters = head._own_parameters()
         with head._ranks.failures:
             deferred.bypassed_by = None

@@ -210,8 +210,12 @@ def _watch_steps() -> None:
     """A head cannot know who holds its weight. Only programs of several ranks get this hook."""
 
     @torch.compiler.disable
-    def hook(optimizer: Optimizer, *_: Any) -> None:
+    def check(optimizer: Optimizer) -> None:
         for head in list(state_dicts.heads):
             head._placement.before_step(head, optimizer)
+
+    def hook(optimizer: Optimizer, *_: Any) -> None:
+        if not getattr(optimizer, "_knows_its_head", False):
+            check(optimizer)
 
     register_optimizer_step_pre_hook(hook)
