@@ -125,7 +125,7 @@ class Ranks:
             _hosts[group] = _Hosts(group)
         self._hosts, self._nccl = _hosts[group], "nccl" in dist.get_backend(group)
         self.failures, self.start_allgather = self._hosts.failures, self._hosts.start_allgather
-        self._all_gather = internals.all_gather_of(group)
+        self._all_gather = _all_gather_of(group)
 
     def __deepcopy__(self, memo: object) -> Ranks:
         return self
@@ -167,6 +167,15 @@ class Ranks:
                 work.wait()
 
         replay.outside_graphs(issue)
+
+
+def _all_gather_of(group: dist.ProcessGroup) -> Callable[..., Any]:
+    """The group's method, which is public since PyTorch 2.13, or the function in its place."""
+
+    def by_function(out: Tensor, part: Tensor, options: Any) -> Any:
+        return dist.all_gather_into_tensor(out, part, group, async_op=options.asyncOp)
+
+    return getattr(group, "all_gather_single", by_function)
 
 
 @cache

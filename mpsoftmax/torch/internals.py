@@ -72,11 +72,6 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def all_gather_of(group: Any) -> Callable[..., Any]:
-    """The group's all-gather into one tensor, which got its public name in PyTorch 2.13."""
-    return getattr(group, "all_gather_single", None) or group._allgather_base
-
-
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """What the user gave to `init_process_group` or `new_group`."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
