@@ -130,7 +130,9 @@ def main() -> None:
     warnings.simplefilter("ignore", FutureWarning)
     join_one_rank_group()
 
-    results = timing.Results(args.output, batch=BATCH, width=WIDTH, rounds=args.rounds)
+    results = timing.Results(
+        args.output, batch=BATCH, width=WIDTH, rounds=args.rounds, one_thread=args.one_thread
+    )
     heads = {
         "InsightFace fp16": partial(InsightFace, folder=args.insightface),
         "mpsoftmax": OneOfMany,
