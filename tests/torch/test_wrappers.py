@@ -149,14 +149,17 @@ def whole_heads_are_right_or_refused(whole):
 
 
 def fsdp_works_beside_the_head(folder):
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    # Without a mesh, FSDP would move the trunk to a GPU if the machine has one.
+    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     with pytest.raises(ValueError, match=r"ignored_params=set\(head.parameters\(\)\)"):
-        fully_shard(Model())
+        shard(Model())
     for deferred, options in enumerate(OPTIONS):
         model = Model(**options)
         dense = Dense(model)
-        fully_shard(model, ignored_params=set(model.head.parameters()))
+        shard(model, ignored_params=set(model.head.parameters()))
         # Over gloo, PyTorch 2.8's FSDP otherwise sums the gradients that it should average.
         model.set_force_sum_reduction_for_comms(True)
         optimizers = model.make_optimizers(deferred, joint=False)
