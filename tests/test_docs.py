@@ -104,7 +104,7 @@ def test_the_reference_has_every_name_and_argument(package):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name
+    "page", sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md")]), ids=lambda page: page.name
 )
 def test_the_links_resolve(page):
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(page)):
