@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from mpsoftmax.core.json_file import read_json
 from mpsoftmax.core.partition import as_slice, overlap
 from mpsoftmax.core.team import Alone, Team, together
 
@@ -141,7 +142,7 @@ class Checkpoint:
             raise ValueError(f"{directory} holds no {kind} checkpoint: {self.path.name} is missing")
         self._last: tuple[Path, dict[str, np.ndarray]] | None = None
         try:
-            manifest = json.loads(self.path.read_bytes())
+            manifest = read_json(self.path)
             version = manifest["format_version"]
             if version == FORMAT_VERSION:
                 self._parse(manifest)
