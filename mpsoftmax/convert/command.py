@@ -25,7 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "destination", type=Path, help="a folder for head.load, or a .npy file for a dense matrix"
     )
     parser.add_argument(
-        "--classes", type=int, help="their number: needed for padded MXNet parts, else a check"
+        "--classes",
+        type=int,
+        help="their number: needed for padded MXNet parts, and if either side may be the classes",
+    )
+    parser.add_argument(
+        "--weight", metavar="NAME", help="which of a checkpoint's arrays holds the class weights"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the destination")
 
@@ -41,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         if file.exists() and not args.overwrite:
             raise ValueError(f"{file} exists; pass --overwrite to replace it")
     source = args.source.expanduser()
-    tables = open_source(source, args.classes)
+    tables = open_source(source, args.classes, args.weight)
     classes, *centers, width = tables["weight"].shape
     names = _label_map(source, classes)
     (_write_dense if dense else _write_head)(tables, destination)

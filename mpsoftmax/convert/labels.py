@@ -1,8 +1,8 @@
 """Finds a saved head, and the `labels.json` that says whose class weights its rows are."""
 
-import json
 from pathlib import Path
 
+from mpsoftmax.core.json_file import read_json
 from mpsoftmax.run.folder import CHECKPOINTS, LAST
 
 LABEL_MAP = "labels.json"
@@ -31,10 +31,12 @@ def label_file(head: Path) -> Path | None:
 
 def read_labels(file: Path, rows: int) -> list[str | int]:
     try:
-        content = json.loads(file.read_bytes())
+        content = read_json(file)
         version, names = content["format_version"], content["classes"]
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{file} is not JSON with a format_version and classes") from error
+        raise ValueError(
+            f"{file} is not JSON with a format_version and classes: {error}"
+        ) from error
     if version != _VERSION:
         raise ValueError(f"{file} has format version {version!r}, which needs a newer mpsoftmax")
     if not isinstance(names, list) or not rows == len(names) == len(set(map(str, names))):

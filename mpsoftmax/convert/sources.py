@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mpsoftmax.convert.labels import find_head
-from mpsoftmax.convert.torch_files import HEAD_NAME, TORCH_SUFFIXES, read_checkpoint, tensors_in
+from mpsoftmax.convert.class_weights import bias_of, classes_first, find_weight
+from mpsoftmax.convert.labels import find_head, labels_beside
+from mpsoftmax.convert.torch_files import TORCH_SUFFIXES, read_checkpoint, read_tensors, tensors_in
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, Table
 from mpsoftmax.core.partition import as_slice, blocks_of, split_evenly
@@ -21,17 +22,18 @@ _TORCH_RANKS = (
     re.compile(r"softmax_fc_gpu_(\d+)\.pt"),
     re.compile(r"rank[_:](\d+)_softmax_weight\.pt"),
 )
-# A bare tensor, the state dict of a head alone, and arcface_torch's checkpoint.
-_CERTAIN_HEADS = ("", "weight", "state_dict_softmax_fc.weight")
 _MXNET_RANK = re.compile(r"(\d+)_centers\.param")
 _MXNET_PART = re.compile(r"fc7_(\d+)_weight")
 
 
-def open_source(path: Path, classes: int | None) -> Tables:
-    """The `weight`, and the `bias` if there is one. One rank's file stands for all beside it."""
+def open_source(path: Path, classes: int | None, choice: str | None = None) -> Tables:
+    """The `weight`, and the `bias` if there is one. One rank's file stands for all beside it.
+
+    `choice` names the class weights among a single checkpoint's arrays.
+    """
     if not path.exists():
         raise ValueError(f"{path} does not exist")
-    tables = _open(path, classes)
+    tables = _open(path, classes) if choice is None else _checkpoint(path, classes, choice)
     found = tables["weight"].shape[0]
     if classes not in (None, found):
         raise ValueError(f"{path} holds {found} classes, not {classes}")
@@ -46,14 +48,10 @@ def _open(path: Path, classes: int | None) -> Tables:
             return {"weight": _arcface_torch(files)}
     if files := _rank_files(path, _MXNET_RANK):
         return {"weight": _padded(files, _centers, classes, path)}
-    if path.is_file() and path.suffix == ".params":
-        return _mxnet_checkpoint(path, classes)
     if path.is_file() and path.suffix == ".npy":
-        return _dense(path)
-    if path.is_file() and path.suffix.lower() in (*TORCH_SUFFIXES, ".safetensors"):
-        if path.stem.endswith("_mom"):
-            raise ValueError(f"{path} holds momentum, not class weights: give its folder")
-        return _whole(path, *_torch_head(path)[:2])
+        return _dense(path, classes)
+    if _is_checkpoint(path):
+        return _checkpoint(path, classes, None)
     raise ValueError(
         f"{path} is not a saved head, a .npy, .params or PyTorch file, or a folder with "
         "checkpoint_gpu_0.pt, softmax_fc_gpu_0.pt, rank_0_softmax_weight.pt or 0_centers.param"
@@ -73,19 +71,30 @@ def _stored_head(stored: Checkpoint) -> Tables:
     }
 
 
-def _dense(file: Path) -> Tables:
+def _dense(file: Path, classes: int | None) -> Tables:
     def read(file: Path) -> np.ndarray:
         try:
             return np.lib.format.open_memmap(file, "r")
         except (ValueError, EOFError) as error:
             raise ValueError(f"{file} is damaged or is not an array of numbers: {error}") from error
 
-    return _whole(file, read(file), read(bias_file(file)) if bias_file(file).exists() else None)
+    arrays = {"weight": read(file)}
+    if bias_file(file).exists():
+        arrays["bias"] = read(bias_file(file))
+    return _whole(file, arrays, "weight", classes, by_rows=labels_beside(file).exists())
 
 
-def _whole(file: Path, weight: Any, bias: Any) -> Tables:
-    shape = _matrix_shape(file, weight, sub_centers=True)
-    tables = {"weight": Table(shape, _chunks([(file, weight)]))}
+def _whole(
+    file: Path, arrays: dict[str, Any], name: str, classes: int | None, by_rows: bool = False
+) -> Tables:
+    """`by_rows` is for our own files, which are known to have a row for each class."""
+    weight, bias = arrays[name], bias_of(arrays, name)
+    _matrix_shape(file, weight, sub_centers=True)
+    if classes is None and bias is not None and bias.ndim == 1:
+        classes = len(bias)
+    if not by_rows:
+        weight = classes_first(weight, name, file, classes)
+    tables = {"weight": Table(tuple(weight.shape), _chunks([(file, weight)]))}
     if bias is not None:
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"the bias of {file} has shape {bias.shape}, for {len(weight)} rows")
@@ -111,7 +120,7 @@ def _in_order(names: Iterable[str], pattern: re.Pattern[str], where: Path) -> li
 def _arcface_torch(files: list[Path]) -> Table:
     shapes, steps = [], []
     for file in files:
-        weight, _, step = _torch_head(file)
+        weight, step = _torch_rank(file)
         shapes.append(_matrix_shape(file, weight))
         steps.append(step)
     classes, width = sum(rows for rows, _ in shapes), shapes[0][1]
@@ -125,35 +134,43 @@ def _arcface_torch(files: list[Path]) -> Table:
                 f"{file} has a {shape} weight, where {len(files)} ranks of one run with {classes} "
                 f"classes would give it {(len(rows), width)}"
             )
-    return Table((classes, width), _chunks((file, _torch_head(file)[0]) for file in files))
+    return Table((classes, width), _chunks((file, _torch_rank(file)[0]) for file in files))
 
 
-def _torch_head(file: Path) -> tuple[Any, Any, Any]:
-    """The class weights, mapped and not yet read, their bias, and the step. Those may be None."""
+def _torch_rank(file: Path) -> tuple[Any, int | None]:
+    """The class weights, mapped and not yet read, and the step."""
     content = read_checkpoint(file)
     tensors = tensors_in(content, file)
-    heads = [name for name in _CERTAIN_HEADS if name in tensors] or [
-        name
-        for name, tensor in tensors.items()
-        if tensor.ndim == 2 and name.endswith(".weight") and HEAD_NAME.search(name)
-    ]
-    if len(heads) != 1:
-        found = f"several heads ({', '.join(heads)})" if heads else "no head's `weight`"
-        raise ValueError(f"{file} has {found}: save the (classes, width) matrix alone")
     step = content.get("global_step") if isinstance(content, dict) else None
-    bias = tensors.get(heads[0].removesuffix("weight") + "bias")
-    return tensors[heads[0]], bias, step if isinstance(step, int) else None
+    return tensors[find_weight(tensors, file)], step if isinstance(step, int) else None
 
 
-def _mxnet_checkpoint(file: Path, classes: int | None) -> Tables:
-    stored = _mxnet_arrays(file)
-    named = stored.items() if isinstance(stored, dict) else ()
-    arrays = {name.removeprefix("arg:"): array for name, array in named}
-    if "fc7_weight" in arrays:
-        return _whole(file, arrays["fc7_weight"], arrays.get("fc7_bias"))
-    if parts := _in_order(arrays, _MXNET_PART, file):
+def _is_checkpoint(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in (*TORCH_SUFFIXES, ".safetensors", ".params")
+
+
+def _checkpoint(file: Path, classes: int | None, choice: str | None) -> Tables:
+    is_part = any(pattern.fullmatch(file.name) for pattern in _TORCH_RANKS)
+    if is_part or not _is_checkpoint(file):
+        raise ValueError(f"--weight goes with a single PyTorch or .params file, not with {file}")
+    if file.stem.endswith("_mom"):
+        raise ValueError(f"{file} holds momentum, not class weights: give its folder")
+    if file.suffix.lower() == ".params":
+        stored = _mxnet_arrays(file)
+        named = stored.items() if isinstance(stored, dict) else _numbered(stored)
+        arrays = {name.removeprefix("arg:"): array for name, array in named}
+    else:
+        arrays = read_tensors(file)
+    if choice is None and (parts := _in_order(arrays, _MXNET_PART, file)):
         return {"weight": _padded(parts, arrays.__getitem__, classes, file)}
-    raise ValueError(f"{file} has no fc7_weight: it was saved without its class weights")
+    name = find_weight(arrays, file, classes, choice)
+    is_ours = name.removesuffix("weight") + "class_range" in arrays
+    return _whole(file, arrays, name, classes, by_rows=is_ours)
+
+
+def _numbered(arrays: list[Any]) -> Iterator[tuple[str, Any]]:
+    """A lone array gets the empty name, as a bare tensor does."""
+    return ((str(place) if len(arrays) > 1 else "", array) for place, array in enumerate(arrays))
 
 
 def _centers(file: Path) -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mpsoftmax.core.json_file import MAX_NESTING
+
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".tar")
 # What scripts call the layer that holds the class weights, followed by a dot.
 HEAD_NAME = re.compile(
@@ -61,15 +63,17 @@ def tensors_in(content: Any, file: Path) -> dict[str, Any]:
 
     seen: set[int] = set()  # A dict may be stored twice, or hold itself.
 
-    def walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    def walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+        if depth > MAX_NESTING:
+            raise ValueError(f"{file} nests its dicts deeper than the limit of {MAX_NESTING}")
         if isinstance(value, torch.Tensor):
             yield unwrapped(path.removeprefix(".")), value.detach()
         elif isinstance(value, dict) and id(value) not in seen:
             seen.add(id(value))
             for key, child in value.items():
-                yield from walk(child, f"{path}.{key}")
+                yield from walk(child, f"{path}.{key}", depth + 1)
 
-    found = list(walk(content, ""))
+    found = list(walk(content, "", 0))
     if not found:
         raise ValueError(
             f"{file} holds no state dict. A pickled module or other object is refused, "

@@ -171,3 +171,77 @@ def test_the_head_in_a_scripts_checkpoint(refusal):
     convert("in/last.ckpt out")
     head = loaded(bias=True)
     assert np.array_equal(head.get_weight(), WEIGHT) and np.array_equal(head.get_bias(), BIAS)
+
+
+def saved(content, name="in/a.pt"):
+    torch.save({key: torch.tensor(array) for key, array in content.items()}, name)
+    return name
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ({"kernel": WEIGHT.T}, ""),
+        ({"model.fc.weight": np.ones((6, 9)), "head.kernel": WEIGHT.T}, ""),
+        ({"head.weight": WEIGHT.T}, "--classes 47"),
+        ({"head.weight": WEIGHT.T, "head.bias": BIAS}, ""),
+        ({"kernel": WEIGHT}, "--classes 47"),
+        ({"fc.weight": np.ones((6, 9)), "projection.weight": WEIGHT}, "--classes 47"),
+        ({"head.weight": np.ones((5, 6)), "centres": WEIGHT}, "--weight centres"),
+    ],
+)
+def test_the_classes_are_found_along_either_side(content, options):
+    convert(f"{saved(content)} w.npy {options}")
+    assert np.array_equal(np.load("w.npy"), WEIGHT)
+
+
+@pytest.mark.parametrize("shape", [(512, 100), (128, 1000), (256, 512), (4, 11)])
+def test_a_shape_that_reads_both_ways_needs_the_count(shape, refusal):
+    matrix = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    np.save("a.npy", matrix)
+    assert "give --classes" in refusal("a.npy")
+    assert "give --classes" in refusal(saved({"head.weight": matrix}))
+    assert f"holds {shape[0]} classes, not 7" in refusal("a.npy --classes 7")
+    for classes, expected in zip(shape, (matrix, matrix.T)):
+        convert(f"a.npy w.npy --classes {classes} --overwrite")
+        assert np.array_equal(np.load("w.npy"), expected)
+
+
+@pytest.mark.parametrize(("shape", "result"), [((5, 16), (5, 16)), ((4, 9001), (9001, 4))])
+def test_a_shape_that_reads_one_way_needs_no_count(shape, result):
+    convert(f"{saved({'weight': np.ones(shape)})} w.npy")
+    assert np.load("w.npy").shape == result
+
+
+def test_our_own_state_dict_has_a_row_for_each_class():
+    torch.save(TorchHead(4, 11).state_dict(), "in/a.pt")
+    convert("in/a.pt w.npy")
+    assert np.load("w.npy").shape == (4, 11)
+
+
+def test_a_gluon_exports_classifier_is_found_by_count_or_name(refusal):
+    arrays = {"dense0_weight": np.ones((6, 9)), "net0_output_weight": WEIGHT}
+    mx.nd.save("in/a.params", {f"arg:{name}": mx.nd.array(x) for name, x in arrays.items()})
+    assert "net0_output_weight (47, 6)" in refusal("in/a.params")
+    assert "has no array 'fc7'" in refusal("in/a.params --weight fc7")
+    assert "--weight goes with" in refusal("in --weight fc7")
+    for option in ("--classes 47", "--weight net0_output_weight"):
+        convert(f"in/a.params out --overwrite {option}")
+        assert np.array_equal(loaded().get_weight(), WEIGHT)
+
+
+@pytest.mark.parametrize("depth", [65, 5000])
+def test_deep_nesting_is_refused(depth, refusal):
+    Path("in/head.json").write_text("[" * depth + "]" * depth)
+    assert "head.json is damaged: its nesting is deeper than the limit of 64" in refusal("in")
+    np.save("a.npy", WEIGHT)
+    Path("in/head.json").rename("a.labels.json")
+    assert "limit of 64" in refusal("a.npy")
+
+
+def test_a_deeply_nested_checkpoint_is_refused(refusal):
+    content = {"weight": torch.ones(3, 2)}
+    for _ in range(64):
+        content = {"a": content}
+    torch.save(content, "in/a.pt")
+    assert "limit of 64" in refusal("in/a.pt")
