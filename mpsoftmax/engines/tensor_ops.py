@@ -21,8 +21,11 @@ _BLOCK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
 
 @cache
 def _has_wide_product(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether half-precision operands can give a float32 result. Bfloat16 needs Ampere for it."""
-    if device.type != "cuda":
+    """Whether half-precision operands can give a float32 result. Bfloat16 needs Ampere for it.
+
+    Many ROCm builds of PyTorch raise instead.
+    """
+    if device.type != "cuda" or torch.version.hip is not None:
         return False
     return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
 
@@ -158,7 +161,9 @@ class TensorOps:
             out = self.empty((a.shape[0], b.shape[1]))
         if a.dtype == out.dtype:
             return torch.addmm(out, a, b, beta=int(add), alpha=alpha, out=out)
-        if _has_wide_product(self.device, a.dtype):
+        # PyTorch also refuses it while it may add float16 products up in float16.
+        refused = a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+        if _has_wide_product(self.device, a.dtype) and not refused:
             return torch.addmm(out, a, b, out.dtype, beta=int(add), alpha=alpha, out=out)
         return torch.addmm(out, a.float(), b.float(), beta=int(add), alpha=alpha, out=out)
 
