@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mpsoftmax.engines.triton.fused_loss import softplus_and_slope
 from mpsoftmax.engines.triton.logit_functions import tanh
-from mpsoftmax.engines.triton.whole_rows import launch, row_tile
+from mpsoftmax.engines.triton.whole_rows import launch, launch_grid, row_tile
 
 # A target's entry among the exponentials is its slope over the row's factor, so the factor must
 # not vanish. Exponentials stay under e^32: this floor adds at most e^-20 of the target's term.
@@ -136,7 +136,7 @@ def _order_rows(
 def order_rows(labels: Tensor, ignored: int, first_class: int, out: Any) -> None:
     """Fill `out`, a `RowOrder`, in one launch. `labels.counted_first` states it plainly."""
     sizes = (labels.stride(0), len(labels))
-    _order_rows[(1,)](labels, out, *sizes, ignored, first_class, num_warps=8)
+    launch_grid(_order_rows, 1, labels, out, *sizes, ignored, first_class, num_warps=8)
 
 
 @triton.jit
@@ -154,4 +154,4 @@ def scale(array: Tensor, factor: Tensor, out: Tensor) -> None:
     """`out` is contiguous `array` itself, or has another type. In place, a factor of 1 is free."""
     steps = 8 if out is array else 1
     programs = triton.cdiv(array.numel(), steps * _TOGETHER.value)
-    _scale[(programs,)](array, out, factor, array.numel(), steps)
+    launch_grid(_scale, programs, array, out, factor, array.numel(), steps)

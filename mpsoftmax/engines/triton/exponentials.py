@@ -16,6 +16,7 @@ from mpsoftmax.engines.blocks import Exponentials
 from mpsoftmax.engines.triton import logit_functions
 from mpsoftmax.engines.triton.logit_functions import apply_function
 from mpsoftmax.engines.triton.tile_sums import join_tiles
+from mpsoftmax.engines.triton.whole_rows import launch_grid
 
 
 class Tiling(NamedTuple):
@@ -298,8 +299,15 @@ def exponentials(
     )
     arrays = _Arrays(totals, shifts, maxima, *inputs, forward.curriculum, limit)
     sizes = (batch, count, block.start, out.stride(0))
-    _exponentials[(programs,)](
-        *operands, arrays, *sizes, constants, num_warps=tiling.warps, num_stages=tiling.stages
+    launch_grid(
+        _exponentials,
+        programs,
+        *operands,
+        arrays,
+        *sizes,
+        constants,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
     tile_rows = tiling.classes * centers // parts
     joined = join_tiles(out, totals, shifts, forward.shifts.get(block), tile_rows)

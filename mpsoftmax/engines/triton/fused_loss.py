@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mpsoftmax.core.engine import FusedMargin
 from mpsoftmax.core.passes import FLOOR
-from mpsoftmax.engines.triton.whole_rows import inverse_root
+from mpsoftmax.engines.triton.whole_rows import inverse_root, launch_grid
 
 _FLOOR, _ROWS = tl.constexpr(FLOOR), tl.constexpr(128)
 
@@ -53,5 +53,7 @@ def _loss(
 def fused_loss(reports: Tensor, margin: FusedMargin, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     shards, batch, _ = reports.shape
     results = reports.new_empty(batch), reports.new_empty(batch), reports.new_empty(batch, 2)
-    _loss[(triton.cdiv(batch, _ROWS.value),)]((reports, *results), margin, scale, shards, batch)
+    launch_grid(
+        _loss, triton.cdiv(batch, _ROWS.value), (reports, *results), margin, scale, shards, batch
+    )
     return results

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mpsoftmax.core.passes import FLOOR
 from mpsoftmax.engines.blocks import Exponentials
+from mpsoftmax.engines.triton.whole_rows import launch_grid
 
 _FLOOR = tl.constexpr(FLOOR)
 
@@ -66,8 +67,8 @@ def join_tiles(
     total = totals.new_empty(batch)
     shift = None if shifts is None else totals.new_empty(batch)
     sums = (totals, shifts, least, total, shift)
-    _sum_tiles[(-(-batch // 8),)](sums, batch, tiles, ROWS=8, TILES=512, num_warps=8)
+    launch_grid(_sum_tiles, -(-batch // 8), sums, batch, tiles, ROWS=8, TILES=512, num_warps=8)
     if shifts is not None:
         arrays = (values, values.stride(0), shifts, shift)
-        _rescale[(tiles * -(-batch // 512),)](arrays, batch, len(values), tile_classes)
+        launch_grid(_rescale, tiles * -(-batch // 512), arrays, batch, len(values), tile_classes)
     return Exponentials(values, total, shift)

@@ -29,10 +29,15 @@ def _tiling(width: int) -> tuple[RowTiling, int]:
     return RowTiling(*map(tl.constexpr, (width, rows, columns))), warps
 
 
+def launch_grid(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """Every kernel starts here, and asks for fused multiply-adds, which Triton may not assume."""
+    kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+
+
 def launch(kernel: Any, shape: tuple[int, ...], *arguments: Any) -> None:
     """Run `kernel(*arguments, count, TILING)` over a matrix of `count` rows."""
     count, (tiling, warps) = shape[0], _tiling(shape[1])
-    kernel[(-(-count // tiling.rows.value),)](*arguments, count, tiling, num_warps=warps)
+    launch_grid(kernel, -(-count // tiling.rows.value), *arguments, count, tiling, num_warps=warps)
 
 
 @triton.jit
