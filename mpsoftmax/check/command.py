@@ -13,7 +13,7 @@ from importlib import import_module
 from mpsoftmax import __version__
 from mpsoftmax.run.command import run_on
 from mpsoftmax.run.config import RunConfig
-from mpsoftmax.run.devices import choose_devices
+from mpsoftmax.run.devices import Devices, choose_devices
 
 TOLERANCE = 1e-4
 # Float16 rounds a logit of 40 by up to 0.016, which is the relative error of its probability.
@@ -28,6 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine", choices=["auto", "native", "cuda", "triton"], default="auto")
 
 
+def _describe(devices: Devices) -> str:
+    """It counts over all machines. PyTorch's ranks may still have to be started."""
+    count, kind = max(devices.total, devices.count), "GPU" if devices.on_gpu else "CPU"
+    unit = "rank" if devices.framework == "torch" else "context"
+    return f"{devices.framework} on {count} {kind} {unit}{'' if count == 1 else 's'}"
+
+
 def run(args: argparse.Namespace) -> int:
     """The status is 1 if any relative error passes the tolerance."""
     print(f"mpsoftmax {__version__}, Python {platform.python_version()}, {platform.platform()}")
@@ -39,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     # Devices are chosen as for a training run, which must have a length.
     config = RunConfig(framework=args.framework, gpus=args.gpus, cpu=args.cpu, steps=1)
     devices = choose_devices(config, cpu_will_do=True)
-    print(f"{devices.framework} on {devices.count} × {'GPU' if devices.on_gpu else 'CPU'}")
+    print(_describe(devices))
     if devices.on_gpu and devices.framework == "gluon":
         print("TF32 is off for this check. Training uses it on Ampere, with errors near 1e-3.")
 
