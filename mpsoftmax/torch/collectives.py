@@ -29,6 +29,11 @@ _WAIT_SLICE = timedelta(seconds=1)
 _POLLING_SECONDS = 1e-3
 
 
+def backends_of(group: dist.ProcessGroup | None) -> dict[str, str]:
+    """By device type. `get_backend` says "undefined" if `init_process_group` was given none."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
 class OneRank(Alone):
     failures: AbstractContextManager[None] = nullcontext()
 
@@ -69,8 +74,9 @@ class _Hosts:
         name = torch.tensor([secrets.randbits(62)], device="cpu")
         self._gloo.broadcast(name, 0).wait()
         store = dist.PrefixStore(str(name.item()), address)
-        self.failures = Failures(store, rank, self._size, partial(_abort, weakref.ref(group)))
-        self._polls = "nccl" in dist.get_backend(group)
+        self.nccl = backends_of(group).get("cuda") == "nccl"
+        abort = partial(_abort, weakref.ref(group), self.nccl)
+        self.failures = Failures(store, rank, self._size, abort)
         self._table: _Table | None = None
         self._work: Any = None
 
@@ -85,7 +91,7 @@ class _Hosts:
 
     def _finish_allgather(self, table: _Table) -> list[list[int]]:
         work, self._work, deadline = self._work, None, time.perf_counter() + _POLLING_SECONDS
-        while self._polls and not work.is_completed() and time.perf_counter() < deadline:
+        while self.nccl and not work.is_completed() and time.perf_counter() < deadline:
             os.sched_yield()
         self.wait(work)
         return table.values[:-1].tolist()
@@ -109,9 +115,9 @@ class _Hosts:
             self.failures.explain(error)
 
 
-def _abort(group: weakref.ref[dist.ProcessGroup]) -> None:
+def _abort(group: weakref.ref[dist.ProcessGroup], nccl: bool) -> None:
     """Frees a GPU that is stuck in a collective."""
-    if (alive := group()) is not None and "nccl" in alive.name():
+    if nccl and (alive := group()) is not None:
         alive.abort()
 
 
@@ -123,9 +129,11 @@ class Ranks:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         if group not in _hosts:
             _hosts[group] = _Hosts(group)
-        self._hosts, self._nccl = _hosts[group], "nccl" in dist.get_backend(group)
+        self._hosts = _hosts[group]
         self.failures, self.start_allgather = self._hosts.failures, self._hosts.start_allgather
         self._all_gather = _all_gather_of(group)
+        # PyTorch 2.13 renamed it.
+        self._all_to_all = getattr(group, "all_to_all_single", None) or group.alltoall_base
 
     def __deepcopy__(self, memo: object) -> Ranks:
         return self
@@ -149,14 +157,14 @@ class Ranks:
         self._run(self._all_gather, dist.distributed_c10d.AllgatherOptions, out, part)
 
     def all_to_all(self, out: Tensor, parts: Tensor, *splits: list[int]) -> None:
-        self._run(self.group.alltoall_base, dist.AllToAllOptions, out, parts, *splits)
+        self._run(self._all_to_all, dist.AllToAllOptions, out, parts, *splits)
 
     def _run(self, method: Callable[..., Any], options_type: type, out: Tensor, *rest: Any) -> None:
         """A collective of the group itself. It never goes into a CUDA graph of the head's own.
 
         The functions of `torch.distributed` take the host half as long again as these methods.
         """
-        on_stream = self._nccl and out.is_cuda
+        on_stream = self._hosts.nccl and out.is_cuda
         options = _collective_options(options_type, in_background=not on_stream)
 
         def issue() -> None:

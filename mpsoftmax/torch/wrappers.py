@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mpsoftmax.core.partition import as_slice, blocks_of, shard_ranges
 from mpsoftmax.core.team import require_same
 from mpsoftmax.torch import internals
-from mpsoftmax.torch.collectives import OneRank, ranks_of
+from mpsoftmax.torch.collectives import OneRank, backends_of, ranks_of
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.state_tensors import ShardRows
 
@@ -80,7 +80,7 @@ def gather(shard: ShardRows, keep: bool) -> Tensor:
 def _broadcast(rows: Tensor, source: int, out: Tensor | None) -> None:
     """Copy one rank's `rows` to `out`, through a small buffer on a device that the group takes."""
     on_host = rows.device.type == "cpu"
-    device = "cuda" if on_host and "gloo" not in dist.get_backend() else rows.device
+    device = "cuda" if on_host and "cpu" not in backends_of(None) else rows.device
     for block in blocks_of(range(len(rows)), max(1, _BLOCK_ELEMENTS // rows[0].numel())):
         buffer = rows[as_slice(block)].to(device, copy=True, memory_format=torch.contiguous_format)
         dist.broadcast(buffer, source)
