@@ -1,12 +1,12 @@
 """CUDA graphs for the CPU: a replay repeats the captured operators, on the same memory."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mpsoftmax.run import compiled
+from mpsoftmax.run import compiled, graphs
 from mpsoftmax.torch import device_checks, replay
 
 
@@ -55,7 +55,7 @@ class Graph:
 
 
 @contextmanager
-def _stream(stream):
+def _stream(device, multiplies=True):
     with Recorder():
         yield
 
@@ -71,12 +71,12 @@ def install_for_heads(assign=setattr):
     """A head on the native engine then replays its steps, and checks labels late, as on a GPU."""
     assign(replay, "can_capture", lambda device: True)
     assign(device_checks, "reading_waits", lambda tensor: True)
-    assign(torch.cuda, "device", nullcontext)
     _install_graphs(assign)
 
 
 def _install_graphs(assign):
     assign(torch.cuda, "CUDAGraph", Graph)
-    assign(torch.cuda, "stream", _stream)
-    for name in ("Stream", "synchronize", "graph_pool_handle"):
+    assign(replay, "capture_stream", _stream)
+    assign(graphs, "capture_stream", _stream)
+    for name in ("synchronize", "graph_pool_handle"):
         assign(torch.cuda, name, lambda *arguments: None)

@@ -3,7 +3,6 @@
 The graphs hold no collective. To autograd, and so to DDP, they are a few ordinary nodes.
 """
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from mpsoftmax.torch.replay import Recording, capture_stream
 
 # The backward pass is cut into about so many graphs. DDP averages the gradients of one while the
 # next one runs.
@@ -50,14 +51,19 @@ class TrunkGraphs:
 
         # A capture must begin and end on one thread, so the backward pass stays on this one.
         one_thread = torch.autograd.set_multithreading_enabled(False)
-        with one_thread, _leaving_no_trace(trunk, example.device), _side_stream(example.device):
-            for _ in range(_WARM_UP_PASSES):
-                output = forward()
-                self._upstream = torch.randn_like(output)
-                self._backward(output)
-                for twin in twins.values():
-                    twin.grad = None
+        with one_thread, _leaving_no_trace(trunk, example.device):
+            torch.cuda.synchronize(example.device)
+            with capture_stream(example.device):
+                for _ in range(_WARM_UP_PASSES):
+                    self._warm_up(forward(), twins)
             self._capture(forward, twins)
+            torch.cuda.synchronize(example.device)
+
+    def _warm_up(self, output: Tensor, twins: dict[str, Tensor]) -> None:
+        self._upstream = torch.randn_like(output)
+        self._backward(output)
+        for twin in twins.values():
+            twin.grad = None
 
     def _backward(self, output: Tensor) -> None:
         with torch.autocast(output.device.type, enabled=False):
@@ -65,17 +71,23 @@ class TrunkGraphs:
 
     def _capture(self, forward: Callable[[], Tensor], twins: dict[str, Tensor]) -> None:
         part_size = sum(twin.numel() for twin in twins.values()) / BACKWARD_PARTS
+        recording = Recording()
+
+        def next_part() -> None:
+            recording.end_graph()
+            self._parts.append(_Part(recording.begin_graph(), {}))
 
         def note_gradient(name: str, twin: Any) -> None:
             gradients = self._parts[-1].gradients
             gradients[name] = twin.grad
             if sum(gradient.numel() for gradient in gradients.values()) >= part_size:
-                self._parts.append(_Part(next_graph(), {}))
+                next_part()
 
-        with _capturing() as next_graph:
-            self._forward = next_graph()
+        with warnings.catch_warnings(), recording.capture(self._input.device) as self._forward:
+            # One kernel may finish the gradients of two parts.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             output = forward()
-            self._parts.append(_Part(next_graph(), {}))
+            next_part()
             hooks = [
                 twin.register_post_accumulate_grad_hook(partial(note_gradient, name))
                 for name, twin in twins.items()
@@ -129,36 +141,3 @@ def _leaving_no_trace(trunk: nn.Module, device: torch.device) -> Iterator[None]:
         yield
     for buffer, values in zip(trunk.buffers(), before, strict=True):
         buffer.copy_(values)
-
-
-@contextmanager
-def _side_stream(device: torch.device) -> Iterator[None]:
-    """CUDA cannot capture the default stream."""
-    torch.cuda.synchronize(device)
-    with torch.cuda.stream(torch.cuda.Stream(device)):
-        yield
-    torch.cuda.synchronize(device)
-
-
-@contextmanager
-def _capturing() -> Iterator[Callable[[], torch.cuda.CUDAGraph]]:
-    """Gives a function that ends a graph and begins the next. They must be replayed in order."""
-    pool, graphs = torch.cuda.graph_pool_handle(), list[torch.cuda.CUDAGraph]()
-
-    def next_graph() -> torch.cuda.CUDAGraph:
-        if graphs:
-            graphs[-1].capture_end()
-        graphs.append(torch.cuda.CUDAGraph())
-        # NCCL's watchdog thread goes on using CUDA meanwhile.
-        graphs[-1].capture_begin(pool, capture_error_mode="thread_local")
-        return graphs[-1]
-
-    gc.collect()  # Freeing another graph in the middle would spoil the capture.
-    torch.cuda.empty_cache()  # The graphs cannot use the warm-up's memory.
-    with warnings.catch_warnings():
-        # One kernel may finish the gradients of two parts.
-        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-        try:
-            yield next_graph
-        finally:
-            graphs[-1].capture_end()

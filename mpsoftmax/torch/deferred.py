@@ -90,7 +90,7 @@ class DeferredGradient:
         # An optimizer that stepped without the gradient that it expected.
         self.bypassed_by: str | None = None
         self.forward_replay: Replay[Any] = Replay()
-        self.backward_replay: Replay[Any] = Replay(repeats=1)
+        self.backward_replay: Replay[Any] = Replay(repeats=1, multiplies=False)
         # The graphs' results belong to one call, until a step has changed the weights.
         self.replay_in_use = False
         internals.after_every_optimizer_step(self._note_step)

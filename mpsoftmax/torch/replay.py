@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -44,24 +45,65 @@ def outside_graphs(action: Callable[[], None]) -> None:
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _stream_and_pool(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    with torch.cuda.device(device):
+        return torch.cuda.Stream(device), torch.cuda.MemPool()
 
 
-class _Recording:
-    """Graphs that share their memory, and the actions between them."""
+@contextmanager
+def capture_stream(device: torch.device, multiplies: bool = True) -> Iterator[None]:
+    """The stream that all our graphs are captured on, since CUDA cannot capture the default one.
+
+    Graphs share their stream's cuBLAS workspace, which PyTorch 2.12 and later free with any one
+    of them. So a first product takes it from a pool that lasts, and that nothing else uses.
+    """
+    stream, pool = _stream_and_pool(device)
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        if multiplies:
+            with torch.cuda.use_mem_pool(pool):
+                square = torch.empty((16, 16), dtype=torch.float32, device=device)
+                # With a bias, a product goes through cuBLASLt, which may have its own workspace.
+                torch.addmm(square[0], square, square @ square)
+        yield
+
+
+class Recording:
+    """Graphs that share their memory, and the actions between them. They must run in order."""
 
     def __init__(self) -> None:
         self.actions: list[Callable[[], None]] = []
         self._pool = torch.cuda.graph_pool_handle()
 
-    def begin_graph(self) -> None:
+    def begin_graph(self) -> torch.cuda.CUDAGraph:
         self._graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread goes on using CUDA meanwhile.
         self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        return self._graph
 
     def end_graph(self) -> None:
         self._graph.capture_end()
         self.actions.append(self._graph.replay)
+
+    @contextmanager
+    def capture(
+        self, device: torch.device, multiplies: bool = True
+    ) -> Iterator[torch.cuda.CUDAGraph]:
+        """Begins the first graph, and ends the last."""
+        # A graph cannot use the memory that the eager steps have left in the cache.
+        torch.cuda.empty_cache()
+        collecting = gc.isenabled()
+        # Freeing another graph in the middle would spoil the capture.
+        gc.disable()
+        try:
+            with capture_stream(device, multiplies):
+                first = self.begin_graph()
+                try:
+                    yield first
+                finally:
+                    self.end_graph()
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class Replay(Generic[T]):
@@ -71,8 +113,8 @@ class Replay(Generic[T]):
     tensors that it closes over. A graph's results are overwritten by its next replay.
     """
 
-    def __init__(self, repeats: int = _REPEATS) -> None:
-        self._repeats = repeats
+    def __init__(self, repeats: int = _REPEATS, multiplies: bool = True) -> None:
+        self._repeats, self._multiplies = repeats, multiplies
         self._seen: tuple[object, int] = (None, 0)
         self._signature: Any = None
         self._actions: list[Callable[[], None]] = []
@@ -120,23 +162,13 @@ class Replay(Generic[T]):
     ) -> None:
         self._signature, self._actions, self._numbers, self.result = None, [], {}, None
         self._inputs = [_static(value, device) for value in inputs]
-        # A graph cannot use the memory that the eager steps have left in the cache.
-        torch.cuda.empty_cache()
-        recording, collecting = _Recording(), gc.isenabled()
-        # Freeing another graph in the middle would spoil the capture.
-        gc.disable()
-        try:
-            with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
-                recording.begin_graph()
-                _thread.recording = recording
-                try:
-                    self.result = function(*self._inputs)
-                finally:
-                    _thread.recording = None
-                    recording.end_graph()
-        finally:
-            if collecting:
-                gc.enable()
+        recording = Recording()
+        with recording.capture(device, self._multiplies):
+            _thread.recording = recording
+            try:
+                self.result = function(*self._inputs)
+            finally:
+                _thread.recording = None
         self._actions = recording.actions
 
 
