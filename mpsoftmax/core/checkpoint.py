@@ -20,7 +20,7 @@ import safetensors.numpy
 
 from mpsoftmax.core.json_file import read_json
 from mpsoftmax.core.partition import as_slice, overlap
-from mpsoftmax.core.team import Alone, Team, together
+from mpsoftmax.core.team import Alone, Team, raise_on_all_ranks
 
 FORMAT_VERSION = 1
 # Saving and loading hold about one file in memory at a time.
@@ -69,14 +69,14 @@ def save(
 
     shapes = team.allgather({name: table.shape for name, table in tables.items()})
     try:
-        written = together(team, lambda: _write_files(folder, mine, tables))
+        written = raise_on_all_ranks(team, lambda: _write_files(folder, mine, tables))
     except OSError:
         # A full disk stays full unless the unfinished files go.
         for path in folder.glob(f"{mine}-*.safetensors"):
             path.unlink()
         raise
     files = [entry for entries in team.allgather(written) for entry in entries]
-    together(team, lambda: commit(files) if team.rank == 0 else None)
+    raise_on_all_ranks(team, lambda: commit(files) if team.rank == 0 else None)
 
 
 def _checksum(manifest: dict[str, Any]) -> int:

@@ -17,7 +17,7 @@ from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.shard import Shard
-from mpsoftmax.core.team import Team, together
+from mpsoftmax.core.team import Team, raise_on_all_ranks
 
 
 @dataclass
@@ -109,7 +109,7 @@ class ClassMatrix:
 
     def set(self, name: str, value: Any) -> None:
         array = self._array(name)
-        array.set(together(self.team, lambda: host_array(name, value, array.shape)))
+        array.set(raise_on_all_ranks(self.team, lambda: host_array(name, value, array.shape)))
 
     def save(self, directory: PathLike) -> None:
         tables = {name: array.table() for name, array in self.arrays().items()}
@@ -121,7 +121,9 @@ class ClassMatrix:
 
     def load(self, directory: PathLike, allow_fewer_classes: bool = False) -> None:
         """Nothing changes on any process unless every needed file is whole."""
-        self._read(together(self.team, lambda: self._open(directory, allow_fewer_classes)))
+        self._read(
+            raise_on_all_ranks(self.team, lambda: self._open(directory, allow_fewer_classes))
+        )
 
     def _open(self, directory: PathLike, allow_fewer_classes: bool) -> Checkpoint:
         stored, arrays = Checkpoint(directory, "head"), self.arrays()

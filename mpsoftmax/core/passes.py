@@ -18,7 +18,7 @@ FLOOR = -1e30
 LARGEST_EXPONENT = 65.0
 
 
-class Batch(NamedTuple):
+class ShardBatch(NamedTuple):
     """The global batch on one shard. Where another shard owns a label, its floats are 0."""
 
     x: Array  # (B, D) float32: the embeddings, normalised and scaled as they enter the logits
@@ -60,7 +60,7 @@ class ForwardPass:
     sample: Sample | None = None
     # Ranges of the weight's rows, or of the sample's places.
     blocks: list[range] = field(init=False)
-    batch: Batch = field(init=False)
+    batch: ShardBatch = field(init=False)
     # By block: the exponentials that wait for the weight gradient, the shift (so that computing
     # them again gives the same bits), and the class rows' inverse norms if the engine keeps them.
     kept: dict[range, Lease] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class ForwardPass:
     # smoothing, a third column holds that for the sum of all logits.
     slopes: Array = None
 
-    def borrowed(self) -> ForwardPass:
+    def shallow_copy(self) -> ForwardPass:
         """A copy whose kept blocks can be dropped without harm to this one."""
         twin = object.__new__(ForwardPass)
         vars(twin).update(vars(self), kept=dict(self.kept))
@@ -132,7 +132,7 @@ class BackwardPass:
     """A forward pass, and the objective's derivative for its result."""
 
     forward: ForwardPass
-    upstream: Array  # broadcasts against `forward.slopes`
+    grad_output: Array  # broadcasts against `forward.slopes`
 
 
 @dataclass(eq=False)
@@ -140,7 +140,7 @@ class LookupPass:
     """A lookup of tokens in the weight, and the objective's derivative for its vectors."""
 
     rows: Index  # (B,) each token's row in the shard, or -1
-    upstream: Array  # (B, D)
+    grad_output: Array  # (B, D)
 
 
 Pass = BackwardPass | LookupPass

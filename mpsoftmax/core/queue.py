@@ -9,7 +9,7 @@ from mpsoftmax.core.engine import Update
 from mpsoftmax.core.ops import Array, Index, as_rows
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.passes import BackwardPass, Gradient, LookupPass, Pass
-from mpsoftmax.core.shard import Shard, in_turn
+from mpsoftmax.core.shard import Shard, interleave
 
 
 class GradientPart(NamedTuple):
@@ -44,7 +44,7 @@ class PassQueue:
             if count in self._factors:
                 factor = self._factors[count] if factor is None else factor * self._factors[count]
             if factor is not None:
-                self._passes[count - 1].upstream = self._passes[count - 1].upstream * factor
+                self._passes[count - 1].grad_output = self._passes[count - 1].grad_output * factor
         self._factors = {}
         return self._passes
 
@@ -85,7 +85,7 @@ class PassQueue:
             _add_sampled(shard, backward, out, _sample_rows(backward))
             yield
         for lookup in lookups:
-            shard.ops.add_rows(out.weight, lookup.rows, lookup.upstream)
+            shard.ops.add_rows(out.weight, lookup.rows, lookup.grad_output)
 
     def sampled_part(self, shard: Shard) -> GradientPart:
         """The whole gradient of passes that have `sampled_rows`, in memory that follows those."""
@@ -97,7 +97,7 @@ class PassQueue:
             _add_sampled(shard, backward, gradient, places)
         for lookup in lookups:
             places = ops.xp.where(lookup.rows < 0, -1, ops.xp.searchsorted(rows, lookup.rows))
-            ops.add_rows(gradient.weight, places, lookup.upstream)
+            ops.add_rows(gradient.weight, places, lookup.grad_output)
         return GradientPart(rows, gradient, ops.xp.searchsorted(rows, rows))
 
     def parts(self, shard: Shard) -> Iterator[GradientPart]:
@@ -108,11 +108,11 @@ class PassQueue:
         elif dense and not sampled:
             for block, gradient in shard.engine.weight_gradient(dense):
                 for lookup in lookups:
-                    ops.add_rows(gradient.weight, lookup.rows - block.start, lookup.upstream)
+                    ops.add_rows(gradient.weight, lookup.rows - block.start, lookup.grad_output)
                 yield GradientPart(as_slice(block), gradient)
         else:
             gradient = _zeros(shard, as_rows(shard.weight).shape[0])
-            in_turn([self.store(shard, gradient, add=True)])
+            interleave([self.store(shard, gradient, add=True)])
             yield GradientPart(slice(None), gradient)
 
     def norm(self, shard: Shard, roles: Sequence[str]) -> Array:

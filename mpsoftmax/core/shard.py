@@ -28,7 +28,7 @@ class Shard:
         return ForwardPass(options, dtype, self.classes, as_rows(self.weight), self.bias)
 
 
-def in_turn(loops: Iterable[Iterator[None]]) -> None:
+def interleave(loops: Iterable[Iterator[None]]) -> None:
     """Advance the shards' loops a block each, so that every device has work queued."""
     for _ in zip_longest(*loops):
         pass

@@ -15,7 +15,7 @@ from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.ops import Array, Index
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.passes import FLOOR, Sums
-from mpsoftmax.core.shard import Shard, in_turn
+from mpsoftmax.core.shard import Shard, interleave
 
 # Up to this many processes, each takes every shard's report. Beyond it the reports would outweigh
 # the embeddings, so each process merges those of its own rows, and one more exchange follows.
@@ -79,7 +79,7 @@ class ShardedCall:
 
     def scan(self) -> Array:
         """The (S, B, k) reports of all shards. One small exchange."""
-        in_turn(engine.scan(forward, sums) for engine, forward, sums in self._parts)
+        interleave(engine.scan(forward, sums) for engine, forward, sums in self._parts)
         reports, exchange = [sums.report for _, _, sums in self._parts], self.exchange
         if exchange.processes <= FEW_PROCESSES:
             return exchange.gather(reports)

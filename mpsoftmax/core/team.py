@@ -25,7 +25,7 @@ class Alone:
         return [value]
 
 
-def together(team: Team, action: Callable[[], T]) -> T:
+def raise_on_all_ranks(team: Team, action: Callable[[], T]) -> T:
     """Run `action`. If it meets bad input on one process, all raise, and none is left waiting."""
     try:
         result = action()

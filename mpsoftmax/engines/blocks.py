@@ -31,7 +31,7 @@ class ExtraTerms:
     def __init__(self, ops: Ops, backwards: Sequence[BackwardPass]) -> None:
         self._ops, self.forwards = ops, [backward.forward for backward in backwards]
         # For each pass, the objective's derivatives by column of `ForwardPass.slopes`.
-        self.slopes = [ops.split_columns(b.forward.slopes * b.upstream) for b in backwards]
+        self.slopes = [ops.split_columns(b.forward.slopes * b.grad_output) for b in backwards]
         # Each pass's weighted embeddings, and the shift that they are for.
         self.operands: dict[int, tuple[Array, Array]] = {}
         # The pass with the shortest blocks sets them. One with other blocks is computed again.

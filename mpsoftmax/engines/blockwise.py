@@ -11,7 +11,7 @@ from mpsoftmax.core.engine import BlockGradients, FusedMargin, Update
 from mpsoftmax.core.ops import Array, Index, Ops
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice, blocks_of
-from mpsoftmax.core.passes import BackwardPass, Batch, ForwardPass, Gradient, Sums
+from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, ShardBatch, Sums
 from mpsoftmax.core.sampling import draw_sample, local_rows
 from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
 
@@ -35,7 +35,7 @@ class BlockwiseEngine(ABC):
         """How many of the weight's rows to take at a time."""
 
     @abstractmethod
-    def batch(self, forward: ForwardPass, embeddings: Array, labels: Index) -> Batch:
+    def batch(self, forward: ForwardPass, embeddings: Array, labels: Index) -> ShardBatch:
         """Normalise the (B, D) embeddings, and score each against its label's class."""
 
     @abstractmethod

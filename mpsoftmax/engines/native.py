@@ -7,7 +7,7 @@ import math
 from mpsoftmax.core.engine import BlockGradients
 from mpsoftmax.core.ops import Array, Index, Ops
 from mpsoftmax.core.options import Options
-from mpsoftmax.core.passes import FLOOR, Batch, ForwardPass, Sums
+from mpsoftmax.core.passes import FLOOR, ForwardPass, ShardBatch, Sums
 from mpsoftmax.core.sampling import local_rows
 from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
 from mpsoftmax.engines.blockwise import BlockwiseEngine
@@ -20,7 +20,7 @@ class NativeEngine(BlockwiseEngine):
     def block_size(self, batch: int, options: Options, dtype: str) -> int:
         return self.ops.block_size(batch, options.width)
 
-    def batch(self, forward: ForwardPass, embeddings: Array, labels: Index) -> Batch:
+    def batch(self, forward: ForwardPass, embeddings: Array, labels: Index) -> ShardBatch:
         ops, options, sample = self.ops, forward.options, forward.sample
         x, factors = ops.widen(embeddings), None
         if options.unit_embeddings:
@@ -37,7 +37,7 @@ class NativeEngine(BlockwiseEngine):
             target = target + ops.take(forward.bias, readable) * owned
         narrow = forward.dtype != "float32"
         operand = ops.copy(x, ops.empty(x.shape, forward.dtype)) if narrow else x
-        return Batch(x, operand, factors, rows, owned, target, vectors, centers)
+        return ShardBatch(x, operand, factors, rows, owned, target, vectors, centers)
 
     def _target_rows(self, forward: ForwardPass, rows: Index, x: Array) -> tuple[Array, Array]:
         """(B, D): each label's closest centre, and with several a (B, K) mask of which it is."""

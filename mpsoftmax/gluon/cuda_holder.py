@@ -11,7 +11,7 @@ from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.passes import BackwardPass, Pass
 from mpsoftmax.core.queue import PassQueue
-from mpsoftmax.core.shard import Shard, in_turn
+from mpsoftmax.core.shard import Shard, interleave
 from mpsoftmax.engines.cuda.engine import CudaEngine
 from mpsoftmax.engines.cuda.gradient import SGDStep
 from mpsoftmax.gluon.compat import mx
@@ -98,7 +98,7 @@ class CudaHolder(ShardHolder):
         super().expose_gradient()
 
     def gradient(self) -> tuple[Any, dict[str, Any]]:
-        in_turn([self.store_deferred()])
+        interleave([self.store_deferred()])
         self._zero_unwritten()
         return super().gradient()
 

@@ -7,7 +7,7 @@ from typing import Any
 from mpsoftmax.core.checks import Classes
 from mpsoftmax.core.lookup import check_tied, look_up
 from mpsoftmax.core.passes import LookupPass
-from mpsoftmax.core.team import together
+from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.head import ShardedSoftmaxHead
@@ -29,10 +29,12 @@ class ShardedEmbedding(mx.gluon.Block):
     def forward(self, tokens: Any) -> Any:
         store, options = self._store, self._store.options
         team = store.processes.during("the embedding's call")
-        parts = together(team, lambda: inputs.per_device("tokens", tokens, store.contexts))
+        parts = raise_on_all_ranks(
+            team, lambda: inputs.per_device("tokens", tokens, store.contexts)
+        )
         with mx.autograd.pause():
             classes = Classes(options.num_classes, noun="token")
-            mine = together(team, lambda: inputs.host_classes(parts, classes))
+            mine = raise_on_all_ranks(team, lambda: inputs.host_classes(parts, classes))
         everyone, exchange = store.whole_batch(mine, parts, team)
         learning = mx.autograd.is_recording() and store.grad_req() != "null"
         vectors: list[Any] = []

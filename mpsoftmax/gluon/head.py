@@ -18,7 +18,7 @@ from mpsoftmax.core.predict import checked_k, predict
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.scores import RowScores, scores_and_gradients
 from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
-from mpsoftmax.core.team import together
+from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.parameter import (
@@ -95,7 +95,9 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
             interclass_threshold=interclass_threshold,
             softcap=softcap,
         )
-        options, self._contexts = together(team, lambda: (make_options(), inputs.contexts_of(ctx)))
+        options, self._contexts = raise_on_all_ranks(
+            team, lambda: (make_options(), inputs.contexts_of(ctx))
+        )
         team.require_same(options.shared_settings)
         if options.engine != "triton" and options.compute_dtype == "bfloat16":
             raise ValueError(
@@ -156,9 +158,9 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         store, options = self._store, self._options
         team = store.processes.during("the head's scores" if for_scores else "the head's call")
         ours = (self._contexts, options)
-        xs = together(team, lambda: inputs.embedding_parts(embeddings, *ours))
+        xs = raise_on_all_ranks(team, lambda: inputs.embedding_parts(embeddings, *ours))
         with mx.autograd.pause():
-            mine = together(team, lambda: inputs.host_labels(labels, xs, *ours))
+            mine = raise_on_all_ranks(team, lambda: inputs.host_labels(labels, xs, *ours))
         everyone, exchange = store.whole_batch(mine, xs, team)
         if not len(everyone):
             return xs, []
@@ -194,7 +196,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
     def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
         """The `k` best classes of each row and their logits, without the margin."""
         store, team = self._store, self._store.processes.during("predict")
-        xs = together(
+        xs = raise_on_all_ranks(
             team, lambda: inputs.embedding_parts(embeddings, self._contexts, self._options)
         )
         team.require_same({"k": k})

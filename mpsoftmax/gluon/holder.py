@@ -12,7 +12,7 @@ from mpsoftmax.core.ops import Array, as_rows
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.passes import BackwardPass, Gradient, Pass
 from mpsoftmax.core.queue import PassQueue
-from mpsoftmax.core.shard import Shard, in_turn
+from mpsoftmax.core.shard import Shard, interleave
 from mpsoftmax.engines.native import NativeEngine
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.ndarray_ops import NDArrayOps
@@ -159,7 +159,7 @@ class ShardHolder:
             rows, known = self.queue.sampled_rows(self.shard), self._stored_rows
             self._stored_rows = None if rows is None or known is None else known + rows
             with mx.autograd.pause():
-                in_turn([self._store(add=True)])
+                interleave([self._store(add=True)])
 
     def gradient(self) -> tuple[Any, dict[str, Array]]:
         """The distinct rows to update, or None for all, and each trainable array's gradient."""

@@ -10,7 +10,7 @@ from typing import Any
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
-from mpsoftmax.core.team import Team, together
+from mpsoftmax.core.team import Team, raise_on_all_ranks
 from mpsoftmax.gluon.parameter import ShardParameter
 from mpsoftmax.gluon.updater import ShardUpdater, leaves
 
@@ -48,7 +48,7 @@ class OptimizerStates:
     def load(self, directory: PathLike) -> None:
         """Nothing changes on any process unless every needed file is whole."""
         optimizer, sharded, replicas = self.optimizer, self._sharded(), self._replicas()
-        stored = together(self.team, lambda: self._open(directory, sharded, replicas))
+        stored = raise_on_all_ranks(self.team, lambda: self._open(directory, sharded, replicas))
         for name, array in sharded.items():
             array.read(stored, name)
         for name, copies in replicas.items():

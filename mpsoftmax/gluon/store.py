@@ -18,8 +18,8 @@ from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.partition import as_slice, consecutive, shard_ranges, split_evenly
 from mpsoftmax.core.passes import Pass
-from mpsoftmax.core.shard import Shard, in_turn
-from mpsoftmax.core.team import together
+from mpsoftmax.core.shard import Shard, interleave
+from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.cuda_holder import CudaHolder
 from mpsoftmax.gluon.engine_choice import choose_engine
@@ -67,7 +67,7 @@ class ShardStore:
         self, options: Options, contexts: Sequence[mx.Context], prefix: str, processes: Processes
     ) -> None:
         self.options, self.contexts, self.processes = options, contexts, processes
-        self.engine = together(processes, lambda: choose_engine(options, contexts))
+        self.engine = raise_on_all_ranks(processes, lambda: choose_engine(options, contexts))
         # A trainer that skips non-finite steps sets this.
         self.monitor: StepMonitor | None = None
         # For each context, whether any call under `record` has given it rows since the last step.
@@ -86,7 +86,9 @@ class ShardStore:
             for classes in split_evenly(shard, -(-len(shard) // rows))
         ]
         mine = dict(zip(numbers[processes.rank], contexts, strict=True))
-        self.holders = together(processes, lambda: self._make_holders(layout, mine, prefix))
+        self.holders = raise_on_all_ranks(
+            processes, lambda: self._make_holders(layout, mine, prefix)
+        )
         self._local_exchange = LocalExchange([holder.shard.ops for holder in self.holders])
 
     def _make_holders(
@@ -236,7 +238,7 @@ class ShardStore:
         self._collect(discard)
         if not (discard or for_step):
             with mx.autograd.pause():
-                in_turn(holder.store_deferred() for holder in self.holders)
+                interleave(holder.store_deferred() for holder in self.holders)
 
     def _collect(self, discard: bool) -> None:
         flags = [any(probe._fresh_grad for probe in r.probes) for r in self._recorded]
@@ -269,7 +271,7 @@ class ShardStore:
                 loops.append(
                     holder.receive([r.make_pass(number, u[number]) for r, u in passes], add)
                 )
-        in_turn(loops)
+        interleave(loops)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the head has no calls under way, and no trainer."""

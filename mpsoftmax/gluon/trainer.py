@@ -9,7 +9,7 @@ from typing import Any
 
 from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.checks import real_number
-from mpsoftmax.core.team import together
+from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.holder import ShardHolder, squared_norm
 from mpsoftmax.gluon.layerwise import one_momentum_correction
@@ -62,7 +62,7 @@ class ShardedTrainer(mx.gluon.Trainer):
             return ShardUpdater(self._optimizer, sharded, len(replicated))
 
         team = self._processes.during("ShardedTrainer()")
-        self._shards = together(team, set_up)
+        self._shards = raise_on_all_ranks(team, set_up)
         team.require_same(
             {"the optimizer": type(self._optimizer).__name__, "skip_nonfinite": skip_nonfinite}
         )
@@ -137,7 +137,7 @@ class ShardedTrainer(mx.gluon.Trainer):
         norm as a (1,) NDArray. With `shards=False` it leaves the head out.
         """
         team = self._processes.during("clip_grad_norm")
-        together(team, lambda: real_number("max_norm", max_norm, 0))
+        raise_on_all_ranks(team, lambda: real_number("max_norm", max_norm, 0))
         team.require_same({"max_norm": max_norm, "shards": shards})
         if not self._reduced:
             raise RuntimeError("call clip_grad_norm between allreduce_grads() and update()")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpsoftmax.core.ops import as_rows
-from mpsoftmax.core.shard import in_turn
+from mpsoftmax.core.shard import interleave
 from mpsoftmax.gluon import layerwise
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.holder import ShardHolder
@@ -89,7 +89,7 @@ class ShardUpdater:
     def squared_norm(self, holder: ShardHolder) -> Any:
         if type(self._optimizer) is not mx.optimizer.SGD:
             # The update will need the stored gradient anyway.
-            in_turn([holder.store_deferred()])
+            interleave([holder.store_deferred()])
         return holder.squared_norm([p.role for p in self.parameters(holder)])
 
     def state(self, parameter: ShardParameter) -> Any:

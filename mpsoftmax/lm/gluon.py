@@ -9,7 +9,7 @@ from mpsoftmax.gluon.compat import mx
 from mpsoftmax.lm.config import LMConfig
 from mpsoftmax.lm.corpus import END, UNKNOWN
 from mpsoftmax.lm.model import EMBEDDING, LAYER_ARRAYS, Spec, Weights
-from mpsoftmax.lm.text import PADDING, Batch, Split, Vocabulary
+from mpsoftmax.lm.text import PADDING, Split, TokenBatch, Vocabulary
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.gluon import GluonLearner
 
@@ -113,13 +113,13 @@ class Learner(GluonLearner):
         self._keep(self._first_states())
         self.train(trunk, head, dropout=True)
 
-    def losses(self, batch: Batch) -> list[Any]:
+    def losses(self, batch: TokenBatch) -> list[Any]:
         carried = [list(state) for state in zip(*self.carried.values())]
         losses, states = self._pass(batch, carried if batch.times.start else self._first_states())
         self._keep(states)
         return losses
 
-    def samples(self, batch: Batch) -> int:
+    def samples(self, batch: TokenBatch) -> int:
         return batch.tokens
 
     def summed_loss(self, split: Split) -> float:
@@ -136,7 +136,9 @@ class Learner(GluonLearner):
         for name, parameter in self.trunk.arrays().items():
             parameter.set_data(mx.nd.array(weights[name]))
 
-    def _pass(self, batch: Batch, states: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:
+    def _pass(
+        self, batch: TokenBatch, states: list[list[Any]]
+    ) -> tuple[list[Any], list[list[Any]]]:
         """Each context's (time, streams) losses, and its LSTM state after them."""
         inputs, targets = (
             [

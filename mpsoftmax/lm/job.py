@@ -9,7 +9,7 @@ from typing import Any
 from mpsoftmax.lm import model
 from mpsoftmax.lm.config import LMConfig, count_stalls
 from mpsoftmax.lm.corpus import read_corpus
-from mpsoftmax.lm.text import Batch, Split, Vocabulary, unigram_perplexity
+from mpsoftmax.lm.text import Split, TokenBatch, Vocabulary, unigram_perplexity
 from mpsoftmax.run import folder
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.job import Plan, Scores
@@ -75,7 +75,7 @@ class LMJob:
             },
         )
 
-    def batches(self, start: int) -> Generator[list[Batch], None, None]:
+    def batches(self, start: int) -> Generator[list[TokenBatch], None, None]:
         batches, passes = self._splits["train"].batches, self.config.accumulate
         for step in range(start, self.plan.steps):
             yield [batches[n % len(batches)] for n in range(step * passes, (step + 1) * passes)]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mpsoftmax.core import checkpoint
-from mpsoftmax.core.team import Team, together
+from mpsoftmax.core.team import Team, raise_on_all_ranks
 from mpsoftmax.lm.text import Split
 
 EMBEDDING = "embedding"
@@ -94,5 +94,5 @@ def load(model: Model, directory: Path, team: Team) -> None:
         stored = checkpoint.Checkpoint(directory, _KIND)
         return {name: stored.whole(name) for name in model.spec.shapes()}
 
-    model.set_trunk(together(team, read))
+    model.set_trunk(raise_on_all_ranks(team, read))
     model.head.load(directory / _HEAD)

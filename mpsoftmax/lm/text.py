@@ -42,10 +42,12 @@ class Split:
         inputs = np.roll(flat, 1)
         flat[self.tokens :] = PADDING
         self.inputs, self.targets = (a.reshape(streams, -1).T.copy() for a in (inputs, flat))
-        self.batches = [Batch(self, slice(t, t + bptt)) for t in range(0, len(self.inputs), bptt)]
+        self.batches = [
+            TokenBatch(self, slice(t, t + bptt)) for t in range(0, len(self.inputs), bptt)
+        ]
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     """A stretch of every stream. The LSTM's state goes on from the stretch before."""
 
     split: Split

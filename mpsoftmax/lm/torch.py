@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mpsoftmax.lm.config import LMConfig
 from mpsoftmax.lm.model import EMBEDDING, LAYER_ARRAYS, Spec, Weights
-from mpsoftmax.lm.text import PADDING, Batch, Split
+from mpsoftmax.lm.text import PADDING, Split, TokenBatch
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.job import Outcome
 from mpsoftmax.run.torch import TorchLearner
@@ -77,12 +77,12 @@ class Learner(TorchLearner):
         self.carried = dict(zip(spec.state_names(), self._first_state()))
         self.train(Trunk(spec, config.dropout, head).to(self.device), head, dropout=True)
 
-    def step(self, batches: Sequence[Batch], lr: float) -> Callable[[], Outcome]:
+    def step(self, batches: Sequence[TokenBatch], lr: float) -> Callable[[], Outcome]:
         # An epoch's last pass is shorter, and its tokens must weigh no more than the others.
         self._tokens_per_pass = sum(batch.tokens for batch in batches) / len(batches)
         return super().step(batches, lr)
 
-    def loss(self, batch: Batch) -> Tensor:
+    def loss(self, batch: TokenBatch) -> Tensor:
         inputs, targets = (array[batch.times] for array in self._on_device(batch.split))
         state = list(self.carried.values()) if batch.times.start else self._first_state()
         outputs, state = self.forward(inputs, state, self._dtype)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mpsoftmax.core import checkpoint
-from mpsoftmax.core.team import together
+from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.folder import CHECKPOINT_NAMES, CHECKPOINTS, remove
 from mpsoftmax.run.job import Learner
@@ -85,7 +85,9 @@ class Checkpoints:
         team, damage = self._devices.team, {}
         for path in reversed(self._devices.from_first(stored(self._run))):
             try:
-                values = together(team, partial(checkpoint.Checkpoint, path, _KIND)).values
+                values = raise_on_all_ranks(
+                    team, partial(checkpoint.Checkpoint, path, _KIND)
+                ).values
             except ValueError as error:
                 damage[path] = error
                 continue

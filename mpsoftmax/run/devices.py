@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from mpsoftmax.core.partition import split_evenly
-from mpsoftmax.core.team import Alone, Team, together
+from mpsoftmax.core.team import Alone, Team, raise_on_all_ranks
 from mpsoftmax.run import mpi
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.launchers import refuse_other_launchers, under_mpiexec, under_torchrun
@@ -76,7 +76,9 @@ class Devices:
 
     def on_first(self, action: Callable[[], Any]) -> Any:
         """Runs `action` in the first process. Every process calls this, and shares the outcome."""
-        return self.from_first(together(self.team, action if self.rank == 0 else lambda: None))
+        return self.from_first(
+            raise_on_all_ranks(self.team, action if self.rank == 0 else lambda: None)
+        )
 
 
 def choose_devices(config: RunConfig, cpu_will_do: bool) -> Devices:

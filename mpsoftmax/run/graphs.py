@@ -60,14 +60,14 @@ class TrunkGraphs:
             torch.cuda.synchronize(example.device)
 
     def _warm_up(self, output: Tensor, twins: dict[str, Tensor]) -> None:
-        self._upstream = torch.randn_like(output)
+        self._grad_output = torch.randn_like(output)
         self._backward(output)
         for twin in twins.values():
             twin.grad = None
 
     def _backward(self, output: Tensor) -> None:
         with torch.autocast(output.device.type, enabled=False):
-            output.backward(self._upstream)
+            output.backward(self._grad_output)
 
     def _capture(self, forward: Callable[[], Tensor], twins: dict[str, Tensor]) -> None:
         part_size = sum(twin.numel() for twin in twins.values()) / BACKWARD_PARTS
@@ -107,7 +107,7 @@ class TrunkGraphs:
         output = self._output.clone()
         for part in reversed(self._parts):
             output = _PartNode.apply(part, output, *map(self._trained.get, part.gradients))
-        output.register_hook(self._upstream.copy_)
+        output.register_hook(self._grad_output.copy_)
         return output
 
     def _keep_earlier_gradients(self) -> None:
@@ -128,9 +128,9 @@ class _PartNode(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         ctx.part.graph.replay()
-        return None, upstream, *(gradient.detach() for gradient in ctx.part.gradients.values())
+        return None, grad_output, *(gradient.detach() for gradient in ctx.part.gradients.values())
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpsoftmax.core.team import together
+from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.run import folder, settings
 from mpsoftmax.run.checkpoints import Checkpoints, stored
 from mpsoftmax.run.config import RunConfig
@@ -80,7 +80,7 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
             _start_scores_afresh(progress, checkpoints, output, devices)
         progress.validation_checksum = plan.validation_checksum
     devices.on_first(partial(_write_config, job, request, output, devices))
-    together(devices.team, partial(_check_shared, output))
+    raise_on_all_ranks(devices.team, partial(_check_shared, output))
     return Start(output, checkpoints, progress, fixed, rescoring)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, Table
 from mpsoftmax.core.partition import as_slice, consecutive
-from mpsoftmax.core.team import Team, together
+from mpsoftmax.core.team import Team, raise_on_all_ranks
 
 _STATISTICS = "statistics"
 
@@ -39,7 +39,7 @@ class TrunkState(NamedTuple):
     def loaded(self, directory: Path, team: Team) -> "TrunkState":
         """The stored state, in this one's shapes. Other device counts get the mean statistics."""
         own = self._own(team)
-        return together(team, lambda: self._read(directory, own))
+        return raise_on_all_ranks(team, lambda: self._read(directory, own))
 
     def _own(self, team: Team) -> dict[str, tuple[np.ndarray, range, tuple[int, ...]]]:
         """Each array that is split over the processes, with its rows and the whole's shape."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from mpsoftmax.core import checks
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.options import Options, dtype_name
-from mpsoftmax.core.team import require_same, together
+from mpsoftmax.core.team import raise_on_all_ranks, require_same
 from mpsoftmax.torch.collectives import OneRank, Ranks
 
 _name_of = cache(dtype_name)
@@ -71,7 +71,7 @@ def _agreed(
 ) -> GlobalBatch:
     rows, gradients, floats, modes, fingerprints = zip(*everyone(), strict=True)
     if min(rows) < 0:
-        together(ranks, describe)
+        raise_on_all_ranks(ranks, describe)
     if len(set(fingerprints)) > 1:
         require_same(ranks, options.shared_settings)
     if len(set(modes)) > 1:

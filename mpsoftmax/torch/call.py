@@ -53,7 +53,7 @@ class Gradients:
     """What the backward pass makes of the objective's derivative for the call's result."""
 
     embeddings: Tensor | None
-    upstream: Tensor | None  # of all B rows, for the weights
+    grad_output: Tensor | None  # of all B rows, for the weights
     validity: Validity | None  # for a deferred gradient
 
 
@@ -93,7 +93,7 @@ class Call:
         value, self.outcome = result
         self.forward_pass = self.outcome.forward
         if replayed:
-            value, self.forward_pass = value.clone(), self.forward_pass.borrowed()
+            value, self.forward_pass = value.clone(), self.forward_pass.shallow_copy()
         if self.outcome.unchecked is not None:
             self.later.add_to_step(*self.outcome.unchecked)
         return value
@@ -160,29 +160,33 @@ class Call:
         # As in PyTorch, the mean of no rows is NaN and has a zero gradient.
         return values.sum() / count, count.clamp(min=1)
 
-    def backward(self, upstream: Tensor, dtype: torch.dtype | None, for_weight: bool) -> Gradients:
+    def backward(
+        self, grad_output: Tensor, dtype: torch.dtype | None, for_weight: bool
+    ) -> Gradients:
         """`dtype` is the embeddings', if they want a gradient. It takes one collective."""
         # The graph's results serve one pass, so it is not replayed while any waits.
         deferred, signature, graph = self.deferred, self.outcome.forward, None
         if deferred is not None and self._is_replayed and deferred.idle:
             graph = deferred.backward_replay
         if self.kind.reduction == "none":
-            upstream = upstream[:, :2] if self.kind.settings.for_scores else upstream[:, None]
-            upstream = self.exchange.share(upstream)[0] if for_weight else upstream
+            grad_output = (
+                grad_output[:, :2] if self.kind.settings.for_scores else grad_output[:, None]
+            )
+            grad_output = self.exchange.share(grad_output)[0] if for_weight else grad_output
         elif isinstance(self.ranks, Ranks):
             out = None if graph is None else graph.input_for(signature)
             parts = self.outcome.gradient
             send = parts.send if isinstance(parts, DelayedTotal) else self.ranks.gather_number
-            upstream = send(upstream, out)
+            grad_output = send(grad_output, out)
         compute = partial(self._backward, dtype, for_weight)
         if graph is None:
-            return compute(upstream)
-        found = graph(signature, compute, [upstream], upstream.device)
+            return compute(grad_output)
+        found = graph(signature, compute, [grad_output], grad_output.device)
         embeddings = None if found.embeddings is None else found.embeddings.clone()
-        return Gradients(embeddings, found.upstream, found.validity)
+        return Gradients(embeddings, found.grad_output, found.validity)
 
     def _backward(self, dtype: torch.dtype | None, for_weight: bool, shared: Tensor) -> Gradients:
-        """`shared` has the upstream of every rank's reduced loss, or of the rows.
+        """`shared` has the grad_output of every rank's reduced loss, or of the rows.
 
         The objective is the mean over ranks: DDP takes it for the trunk, and this for the head.
         """

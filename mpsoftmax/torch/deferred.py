@@ -55,10 +55,10 @@ def _one(device: torch.device) -> Tensor:
     return torch.ones((), dtype=torch.float32, device=device)
 
 
-def gradient_factor(upstream: Tensor, zero_or_nan: Tensor) -> Tensor:
-    """1, or NaN if the upstream is not finite or the forward pass has left a NaN."""
-    total = upstream.sum() if upstream.ndim else upstream
-    return torch.addcmul(_one(upstream.device), total, zero_or_nan).as_subclass(GradientFactor)
+def gradient_factor(grad_output: Tensor, zero_or_nan: Tensor) -> Tensor:
+    """1, or NaN if the grad_output is not finite or the forward pass has left a NaN."""
+    total = grad_output.sum() if grad_output.ndim else grad_output
+    return torch.addcmul(_one(grad_output.device), total, zero_or_nan).as_subclass(GradientFactor)
 
 
 class DeferredGradient:
@@ -209,10 +209,10 @@ class DeferredGradient:
     def replayed_alone(self) -> bool:
         """Whether there is only one pass, and the graphs made it.
 
-        Its upstream and the whole gradient's factor then lie where the backward graph put them.
+        Its grad_output and the whole gradient's factor then lie where the backward graph put them.
         """
         (first, *others), result = self._queue.passes(), self.backward_replay.result
-        if others or result is None or first.upstream is not result.upstream:
+        if others or result is None or first.grad_output is not result.grad_output:
             return False
         if self.proxy.grad is not result.validity.factor:
             result.validity.factor.copy_(self.factor)

@@ -136,16 +136,16 @@ class _LookupFunction(torch.autograd.Function):
         return vectors.detach()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         (ops, exchange, rows, good), gradient = ctx.lookup, None
         # The objective is the mean over ranks, as in DDP.
-        upstream = exchange.share(upstream)[0] / exchange.processes
+        grad_output = exchange.share(grad_output)[0] / exchange.processes
         if ctx.probe is not None:
-            factor = gradient_factor(upstream, upstream.new_zeros(()))
-            ctx.probe.send(LookupPass(rows, upstream), Validity(factor, good))
+            factor = gradient_factor(grad_output, grad_output.new_zeros(()))
+            ctx.probe.send(LookupPass(rows, grad_output), Validity(factor, good))
         else:
             refuse_stored_gradient(ctx.source)
             gradient = ops.full(ctx.source.shape, 0)
-            ops.add_rows(gradient, rows, upstream)
+            ops.add_rows(gradient, rows, grad_output)
         return gradient, None, None, None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpsoftmax.core.passes import BackwardPass, Gradient
 from mpsoftmax.core.queue import PassQueue
-from mpsoftmax.core.shard import in_turn
+from mpsoftmax.core.shard import interleave
 from mpsoftmax.torch.call import Call
 from mpsoftmax.torch.deferred import version_of
 from mpsoftmax.torch.probe import Probe
@@ -50,7 +50,7 @@ class HeadFunction(torch.autograd.Function):
         return value
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         call, (_, _, _, for_x, *for_parameters) = ctx.call, ctx.needs_input_grad
         with call.ranks.failures:
             refuse_second_derivative()
@@ -59,8 +59,8 @@ class HeadFunction(torch.autograd.Function):
                     "the head's weight has been modified by an inplace operation since the "
                     "forward pass, so its backward pass would be wrong"
                 )
-            found = call.backward(upstream, ctx.dtype if for_x else None, any(for_parameters))
-            backward = BackwardPass(call.forward_pass, found.upstream)
+            found = call.backward(grad_output, ctx.dtype if for_x else None, any(for_parameters))
+            backward = BackwardPass(call.forward_pass, found.grad_output)
             stored: list[Tensor | None] = [None] * len(for_parameters)
             if ctx.probe is not None:
                 ctx.probe.send(backward, found.validity)
@@ -75,7 +75,7 @@ def _stored_gradient(call: Call, backward: BackwardPass, weight: Tensor) -> Grad
     bias = backward.forward.bias
     out = Gradient(torch.empty_like(weight), None if bias is None else torch.empty_like(bias))
     with torch.autocast(weight.device.type, enabled=False):
-        in_turn([PassQueue([backward]).store(call.shard, out, add=False)])
+        interleave([PassQueue([backward]).store(call.shard, out, add=False)])
     # The graph may outlive this step. A second backward pass recomputes.
     backward.forward.kept.clear()
     return out

@@ -25,7 +25,7 @@ from mpsoftmax.core.partition import shard_ranges
 from mpsoftmax.core.predict import checked_k, predict
 from mpsoftmax.core.scores import RowScores
 from mpsoftmax.core.shard import Shard
-from mpsoftmax.core.team import require_same, together
+from mpsoftmax.core.team import raise_on_all_ranks, require_same
 from mpsoftmax.engines.choice import engine_name, make_shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import batch, replay, state_dicts
@@ -106,7 +106,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             memory_budget=memory_budget,
             seed=seed,
         )
-        self._options = options = together(ranks, checked)
+        self._options = options = raise_on_all_ranks(ranks, checked)
         self.reduction, self._fixed_batch = reduction, bool(fixed_batch)
         require_same(ranks, self._shared_settings())
         checks.one_of("reduction", reduction, REDUCTIONS)

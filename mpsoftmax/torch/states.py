@@ -12,7 +12,7 @@ from torch import Tensor
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
-from mpsoftmax.core.team import together
+from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.torch import internals, state_dicts
 from mpsoftmax.torch.modules import Modules, ModuleSet
 
@@ -27,7 +27,7 @@ def save_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
     Every rank calls it, and writes its own rows of the heads' state. Rank 0 writes the rest.
     """
     states = _States(ModuleSet(modules), optimizer)
-    tables, values = together(states.ranks, states.describe)
+    tables, values = raise_on_all_ranks(states.ranks, states.describe)
     checkpoint.save(directory, _KIND, tables, values, states.ranks)
 
 
@@ -37,7 +37,7 @@ def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
     Nothing changes on any rank unless every needed file is whole.
     """
     states = _States(ModuleSet(modules), optimizer)
-    states.read(*together(states.ranks, lambda: states.open(directory)))
+    states.read(*raise_on_all_ranks(states.ranks, lambda: states.open(directory)))
 
 
 def to_host(tensor: Tensor) -> np.ndarray:

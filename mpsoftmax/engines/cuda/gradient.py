@@ -41,7 +41,7 @@ class PassGradient:
     def __init__(self, work: BlockWork, backward: BackwardPass) -> None:
         self._work, self._forward = work, backward.forward
         self._batch, self._constants = batch_of(self._forward), Constants.of(self._forward)
-        self._slopes = self._forward.slopes * backward.upstream
+        self._slopes = self._forward.slopes * backward.grad_output
         self._smoothing = None
         if self._constants.smoothing:
             self._smoothing = shared_gradient(work.ops, self._batch.x, self._slopes)

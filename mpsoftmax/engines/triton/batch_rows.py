@@ -37,7 +37,7 @@ def prepare(
     count: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
-    """Fill `out`, a `Batch`."""
+    """Fill `out`, a `ShardBatch`."""
     embeddings, labels, weight, bias = inputs
     embedding_stride, label_stride, operand_stride = strides
     rows, columns, real, inside = row_tile(count, TILING)

@@ -29,17 +29,17 @@ def _slopes(
     plain, miss = softplus_and_slope(others - target)
     surplus, _ = softplus_and_slope(-tl.abs(others - target))
     log_sum = tl.maximum(others, target) + surplus
-    weights, smoothing, upstream = 1.0, 0.0, 0.0
+    weights, smoothing, grad_output = 1.0, 0.0, 0.0
     if terms.label_weights is not None:
         weights = tl.load(terms.label_weights + places, real, 0.0)
     if terms.smoothing is not None:
         smoothing = tl.load(terms.smoothing)
-    if terms.upstream is not None:
-        upstream = tl.load(terms.upstream + places, real, 0.0)
+    if terms.grad_output is not None:
+        grad_output = tl.load(terms.grad_output + places, real, 0.0)
     loss = weights * plain + (smoothing + terms.z_loss * log_sum) * log_sum
     extra = smoothing + 2 * terms.z_loss * log_sum
-    factor = upstream * (weights + extra) * tl.exp(shift - log_sum)
-    slope = upstream * (extra * tl.exp(target - log_sum) - weights * miss)
+    factor = grad_output * (weights + extra) * tl.exp(shift - log_sum)
+    slope = grad_output * (extra * tl.exp(target - log_sum) - weights * miss)
     return (
         tl.where(counted, loss, 0.0),
         tl.where(counted, factor, 0.0),

@@ -14,7 +14,7 @@ from mpsoftmax.core.budget import Layout, Lease, MemoryBudget
 from mpsoftmax.core.engine import BlockGradients, FusedMargin
 from mpsoftmax.core.options import ITEM_BYTES, Options, dtype_name
 from mpsoftmax.core.partition import as_slice
-from mpsoftmax.core.passes import BackwardPass, Batch, ForwardPass, Gradient, Sums
+from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, ShardBatch, Sums
 from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
 from mpsoftmax.engines.blockwise import BlockwiseEngine
 from mpsoftmax.engines.operand_copy import OperandCopy
@@ -67,11 +67,11 @@ class TritonEngine(BlockwiseEngine):
         wave = next((rows for rows in waves if rows <= size), 16)
         return max(wave, size // wave * wave)
 
-    def batch(self, forward: ForwardPass, embeddings: Tensor, labels: Tensor) -> Batch:
+    def batch(self, forward: ForwardPass, embeddings: Tensor, labels: Tensor) -> ShardBatch:
         self.copy.check(forward.weight)
         options, empty, (count, width) = forward.options, self.ops.empty, embeddings.shape
         forward.raw_rows = _has_raw_rows(options, forward.dtype) and _weight_is_operand(forward)
-        batch = Batch(
+        batch = ShardBatch(
             x=empty((count, width)),
             operand=self.matrix(count, width, forward.dtype),
             x_factors=empty((count,)) if options.unit_embeddings else None,
@@ -180,7 +180,7 @@ class TritonEngine(BlockwiseEngine):
         return places, sums, None if terms.smoothing is None else terms.smoothing.weight
 
     def finish_gradient(self, terms: ExtraTerms, products: BlockGradients) -> BlockGradients:
-        rows = _class_rows(_alike(terms))
+        rows = _class_rows(_leading_pass(terms))
         for block, gradient, parts in self._with_terms(terms, products):
             self._launch(class_rows.finish_gradient, parts.product.shape, rows, parts, block.start)
             yield block, gradient
@@ -194,7 +194,7 @@ class TritonEngine(BlockwiseEngine):
             self.copy.lease = None
             return False
         terms, (kernel, step) = ExtraTerms(self.ops, passes), updates.kernel_for(weight)
-        forward = _alike(terms)
+        forward = _leading_pass(terms)
         rows, copy = _class_rows(forward), self._fitting_copy(forward) or self._new_copy(forward)
         dtype = self._update_dtype(forward.dtype) if len(passes) == 1 else "float32"
         for block, gradient, parts in self._with_terms(terms, self._products(terms, None, dtype)):
@@ -248,8 +248,8 @@ def _operand_layout(forward: ForwardPass) -> Layout:
     return len(forward.weight), forward.options.width, forward.dtype
 
 
-def _alike(terms: ExtraTerms) -> ForwardPass:
-    """The leading pass. If only some have raw rows, they are computed again without."""
+def _leading_pass(terms: ExtraTerms) -> ForwardPass:
+    """If only some passes have raw rows, those are computed again without."""
     if not all(forward.raw_rows for forward in terms.forwards):
         for forward in terms.forwards:
             if forward.raw_rows:

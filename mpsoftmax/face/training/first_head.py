@@ -11,7 +11,7 @@ from mpsoftmax.convert.labels import find_head, label_file, read_labels
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, Table
 from mpsoftmax.core.partition import as_slice
-from mpsoftmax.core.team import Team, together
+from mpsoftmax.core.team import Team, raise_on_all_ranks
 from mpsoftmax.face.training.config import FaceConfig
 
 _DROPPED = -1
@@ -20,13 +20,13 @@ _DROPPED = -1
 def load_known_people(head: Any, config: FaceConfig, people: np.ndarray, team: Team) -> str:
     """`people` names each class of `head`. Returns a line for the log."""
     source = Path(config.init_head or "").expanduser()
-    stored = together(team, lambda: _open(source, config))
-    classes, rule = together(team, lambda: _match(stored, people))
+    stored = raise_on_all_ranks(team, lambda: _open(source, config))
+    classes, rule = raise_on_all_ranks(team, lambda: _match(stored, people))
     if np.array_equal(classes, np.arange(len(classes))):
         head.load(stored.path.parent, allow_fewer_classes=True)  # A file at a time.
     else:
         weight = head.get_weight()
-        together(team, lambda: _copy_rows(stored, classes, weight))
+        raise_on_all_ranks(team, lambda: _copy_rows(stored, classes, weight))
         _load_margin_state(head, stored)
         head.set_weight(weight)
     kept = int((classes != _DROPPED).sum())

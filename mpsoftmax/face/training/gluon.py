@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from mpsoftmax import ShardedSoftmaxHead
-from mpsoftmax.core.team import together
+from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.face.data import Batch
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.trunks.architectures import Kind
@@ -39,7 +39,7 @@ class GluonFaceLearner(GluonLearner):
         super().save(directory)
         if self.trunk.spec.kind is Kind.SYMBOL:  # Resuming needs the graph, which no key describes.
             leads, team = self._devices.rank == 0, self._devices.team
-            together(team, lambda: save_model(self.model(), directory) if leads else None)
+            raise_on_all_ranks(team, lambda: save_model(self.model(), directory) if leads else None)
 
     def model(self) -> Model:
         return self.trunk.to_model()

@@ -14,7 +14,7 @@ from mpsoftmax.torch.linear_loss.records import Inputs, Results, Settings
 # The fields of `Inputs`, two arguments of `losses_and_gradients`, and the fields of `Settings`.
 _SCHEMA = """(
     Tensor x, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weights,
-    Tensor? upstream, bool[] wanted,
+    Tensor? grad_output, bool[] wanted,
     ScalarType dtype, int ignore_index, float label_smoothing, float? softcap, float z_loss,
     SymInt num_classes, str? group_name
 ) -> Tensor[]"""
@@ -33,9 +33,9 @@ def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
 @torch.library.custom_op("mpsoftmax::linear_cross_entropy", mutates_args=(), schema=_SCHEMA)
 def _operator(*arguments: Any) -> list[Tensor]:
     """The losses, followed by the wanted gradients."""
-    inputs, (upstream, wanted) = Inputs(*arguments[:5]), arguments[5:7]
+    inputs, (grad_output, wanted) = Inputs(*arguments[:5]), arguments[5:7]
     with _on_device(inputs.x), torch.autocast(inputs.x.device.type, enabled=False):
-        out = chunks.losses_and_gradients(inputs, upstream, wanted, Settings(*arguments[7:]))
+        out = chunks.losses_and_gradients(inputs, grad_output, wanted, Settings(*arguments[7:]))
     if out.weight is not None:
         out = out._replace(weight=out.weight.to(_gradient_dtype(inputs.weight)))
     return [array for array in out if array is not None]
@@ -66,15 +66,15 @@ class _Loss(torch.autograd.Function):
         inputs, (reduction, wanted, settings) = Inputs(*arguments[:5]), arguments[5:]
         divisor = labels.divisor(inputs, reduction, settings.ignore_index)
         early = reduction != "none" and any(wanted)
-        upstream = divisor.expand(inputs.labels.shape).reciprocal() if early else None
+        grad_output = divisor.expand(inputs.labels.shape).reciprocal() if early else None
         wanted_now = [early and each for each in wanted]
-        losses, *gradients = _operator(*inputs, upstream, wanted_now, *settings)
+        losses, *gradients = _operator(*inputs, grad_output, wanted_now, *settings)
         ctx.save_for_backward(*inputs, divisor, *gradients)
         ctx.wanted, ctx.settings, ctx.has_gradients = wanted, settings, early
         return losses if reduction == "none" else losses.sum() / divisor
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         compiling, saved = torch.compiler.is_compiling(), ctx.saved_tensors
         if not compiling and torch.is_grad_enabled():
             raise RuntimeError(
@@ -84,13 +84,15 @@ class _Loss(torch.autograd.Function):
         inputs, divisor, gradients = Inputs(*saved[:5]), saved[5], saved[6:]
         dtypes = [array.dtype for array, wanted in zip(saved, ctx.wanted) if wanted]
         if not ctx.has_gradients:
-            upstream = (upstream / divisor).expand(inputs.labels.shape)
-            gradients = _operator(*inputs, upstream, ctx.wanted, *ctx.settings)[1:]
+            grad_output = (grad_output / divisor).expand(inputs.labels.shape)
+            gradients = _operator(*inputs, grad_output, ctx.wanted, *ctx.settings)[1:]
         elif compiling:
-            gradients = [gradient.float() * upstream for gradient in gradients]
+            gradients = [gradient.float() * grad_output for gradient in gradients]
         else:
             ctx.has_gradients = False
-            gradients = [_scaled(array, upstream, dtype) for array, dtype in zip(gradients, dtypes)]
+            gradients = [
+                _scaled(array, grad_output, dtype) for array, dtype in zip(gradients, dtypes)
+            ]
         found = [gradient.to(dtype) for gradient, dtype in zip(gradients, dtypes)]
         return (*(found.pop(0) if wanted else None for wanted in ctx.wanted), *[None] * 5)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.partition import as_slice, blocks_of
-from mpsoftmax.core.passes import Batch, ForwardPass
+from mpsoftmax.core.passes import ForwardPass, ShardBatch
 from mpsoftmax.engines.blocks import Workspace
 from mpsoftmax.engines.blockwise import BlockwiseEngine
 from mpsoftmax.engines.choice import engine_name, make_shard
@@ -45,11 +45,11 @@ def rows_per_chunk(engine: str, classes: int, dtype: torch.dtype) -> int:
 
 
 def losses_and_gradients(
-    inputs: Inputs, upstream: Tensor | None, wanted: Sequence[bool], settings: Settings
+    inputs: Inputs, grad_output: Tensor | None, wanted: Sequence[bool], settings: Settings
 ) -> Results:
     """`wanted` says which gradients to compute: the input's, the weight's and the bias's.
 
-    `upstream` (B,) is the objective's derivative for each loss. The results are float32, except
+    `grad_output` (B,) is the objective's derivative for each loss. The results are float32, except
     that the weight's gradient may be in the weight's own type.
     """
     group = None
@@ -63,7 +63,7 @@ def losses_and_gradients(
     first_class = 0 if group is None else group.first_class
     engine = engine_for(inputs.x.device, len(inputs.x))
     order = counted_first(inputs.labels, settings.ignore_index, first_class, engine)
-    terms = row_terms(inputs, order.counted, upstream, settings)
+    terms = row_terms(inputs, order.counted, grad_output, settings)
     out = _scan(inputs, order, terms, wanted, group, settings)
     if group is not None and out.x is not None:
         group.add_up(out.x)
@@ -129,7 +129,7 @@ def _exponentials(
     classes, dtype = range(len(weight)), dtype_name(x.dtype)
     options = _options(len(classes), x.shape[1], softcap=softcap)
     forward = _ChunkPass(options, dtype, classes, weight, inputs.bias)
-    forward.batch = Batch(x, x, x_factors=None, label_rows=targets, owned=None, target=None)
+    forward.batch = ShardBatch(x, x, x_factors=None, label_rows=targets, owned=None, target=None)
     out = engine.matrix(len(classes), len(x), dtype)
     found = engine.exponentials(forward, classes, weight, out, Workspace(engine.matrix))
     shift = torch.zeros_like(found.total) if found.shift is None else found.shift

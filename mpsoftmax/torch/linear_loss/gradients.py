@@ -86,11 +86,11 @@ class PlainGradients:
         counted, target = terms.counted[places], soft_cap(self.ops, scores.target, cap)
         gap, log_sum = scores.others - target, scores.others.logaddexp(target)
         losses = weights * functional.softplus(gap) + (smoothing + terms.z_loss * log_sum) * log_sum
-        if terms.upstream is None:
+        if terms.grad_output is None:
             return losses.where(counted, 0), None
-        upstream, extra = terms.upstream[places], smoothing + 2 * terms.z_loss * log_sum
-        factors = upstream * (weights + extra) * (chunk.shift - log_sum).exp()
-        target_slopes = upstream * (extra * (-gap).sigmoid() - weights * gap.sigmoid())
+        grad_output, extra = terms.grad_output[places], smoothing + 2 * terms.z_loss * log_sum
+        factors = grad_output * (weights + extra) * (chunk.shift - log_sum).exp()
+        target_slopes = grad_output * (extra * (-gap).sigmoid() - weights * gap.sigmoid())
         if cap is not None:
             target_slopes *= 1 - (target / cap) ** 2
         slopes = factors.where(counted, 0)[:, None], target_slopes.where(counted, 0)[:, None]

@@ -65,7 +65,7 @@ def counted_first(labels: Tensor, ignored: int, first_class: int, engine: str) -
 
 
 def row_terms(
-    inputs: Inputs, counted: Tensor, upstream: Tensor | None, settings: Settings
+    inputs: Inputs, counted: Tensor, grad_output: Tensor | None, settings: Settings
 ) -> RowTerms:
     weights, smoothing = _label_weights(inputs), None
     if share := settings.label_smoothing:
@@ -73,8 +73,8 @@ def row_terms(
         smoothing = weights.new_full((), share)
         if inputs.class_weights is not None:
             smoothing *= inputs.class_weights.float().mean()
-    upstream = None if upstream is None else upstream.contiguous()
-    return RowTerms(counted, upstream, weights, smoothing, settings.z_loss)
+    grad_output = None if grad_output is None else grad_output.contiguous()
+    return RowTerms(counted, grad_output, weights, smoothing, settings.z_loss)
 
 
 def divisor(inputs: Inputs, reduction: str, ignore_index: int) -> Tensor:

@@ -70,7 +70,7 @@ class RowTerms(NamedTuple):
     """
 
     counted: Tensor  # (B,) False where the label is ignored
-    upstream: Tensor | None  # (B,) the objective's derivative for each loss
+    grad_output: Tensor | None  # (B,) the objective's derivative for each loss
     label_weights: Tensor | None  # (B,), or None for 1
     smoothing: Tensor | None  # a scalar, or None for 0
     z_loss: float

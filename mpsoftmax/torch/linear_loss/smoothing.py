@@ -30,9 +30,9 @@ def subtract_mean_logit(
     if group is not None:
         group.add_up(mean)
     out.losses.sub_(torch.where(terms.counted, x @ mean_row + mean_bias, 0))
-    if terms.upstream is None:
+    if terms.grad_output is None:
         return
-    slopes = -terms.upstream.where(terms.counted, 0)
+    slopes = -terms.grad_output.where(terms.counted, 0)
     if out.x is not None:
         out.x.addcmul_(slopes[:, None], mean_row)
     if out.weight is not None:
