@@ -27,6 +27,8 @@ SUFFIXES = (
     ".gif",
 )
 
+MAX_SIDE = 65_535  # As in JPEG. Pillow itself limits the number of pixels.
+
 _GREY_DEPTHS = (8, 10, 12, 16)
 _FAINTEST = 16  # Of 255. Deep images that stay below it have lost their scale.
 _has_16_bits = re.compile(r";16[BLN]|', 65535").search
@@ -67,9 +69,12 @@ def load_image(source: ImageSource) -> Image.Image:
     try:
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=FORMATS) as image:
+            if max(image.size) > MAX_SIDE:
+                raise DamagedImage(f"it is over the limit of {MAX_SIDE:,} pixels a side")
             is_deep_colour = image.mode.startswith("RGB") and _has_16_bits(str(image.tile))
             image.load()
-            with suppress(SyntaxError):  # Broken EXIF leaves the pixels sound.
+            # Odd EXIF leaves the pixels sound. Pillow turns them before it rewrites the tags.
+            with suppress(Exception):
                 ImageOps.exif_transpose(image, in_place=True)
             rgb = _to_rgb(image)
             if (
@@ -77,6 +82,9 @@ def load_image(source: ImageSource) -> Image.Image:
             ):  # Pillow kept only the high bytes.
                 raise DamagedImage("16-bit colour with values below 4096: save it with 8 bits")
             return rgb
+    except Image.DecompressionBombError:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise DamagedImage(f"it is over the limit of {limit:,} pixels") from None
     except Image.UnidentifiedImageError:
         raise DamagedImage("not an image in a known format") from None
     except Exception as error:  # Pillow's decoders raise many types on corrupt input.

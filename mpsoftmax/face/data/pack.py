@@ -80,7 +80,7 @@ def _encode(size: int, source: bytes | np.ndarray) -> bytes:
     if isinstance(source, bytes):
         image = Image.open(io.BytesIO(source))
         if image.format in ("JPEG", "PNG") and (image.mode, image.size) == ("RGB", (size, size)):
-            with suppress(SyntaxError):  # Broken EXIF is dropped by encoding again.
+            with suppress(Exception):  # Broken EXIF is dropped by encoding again.
                 if image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
                     return source
     encoded = io.BytesIO()

@@ -131,3 +131,34 @@ def test_a_range_with_no_clear_scale_is_damage(source, reason):
 
 def test_deep_colour_that_uses_its_range_decodes():
     np.testing.assert_array_equal(decode_image(deep_png(RGB.astype(np.uint16) * 257)), RGB)
+
+
+@pytest.mark.filterwarnings("ignore:Metadata Warning")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    "tag",
+    [
+        (282, 2, 3, b"72"),
+        (282, 2, 2, b"7"),
+        (296, 2, 2, b"2"),
+        (256, 9, 1, struct.pack("<i", -1)),
+        (305, 3, 1, b"\1"),
+        (531, 4, 1, struct.pack("<I", 65537)),
+        (34665, 2, 2, b"x"),
+    ],
+    ids=lambda tag: str(tag[0]),
+)
+def test_a_tag_of_an_odd_type_leaves_the_image_upright(kind, tag):
+    tags = sorted([(274, 3, 1, b"\6"), tag])
+    table = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + table + bytes(4)
+    upright = np.rot90(decode_image(encode(RGB, kind)), 3)
+    np.testing.assert_array_equal(decode_image(encode(RGB, kind, exif=exif)), upright)
+
+
+@pytest.mark.parametrize(
+    ("size", "limit"), [("20000 20000", "178,956,970 pixels"), ("1 70000", "65,535 pixels a side")]
+)
+def test_an_image_past_the_limits_is_refused_by_its_header(size, limit):
+    with pytest.raises(DamagedImage, match=f"over the limit of {limit}"):
+        decode_image(f"P5 {size} 255 ".encode())
