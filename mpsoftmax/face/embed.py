@@ -3,6 +3,7 @@
 import argparse
 import csv
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,7 +18,8 @@ from mpsoftmax.face.verification.models import add_model_arguments, open_named_m
 from mpsoftmax.run.files import replacing
 
 _EMBEDDINGS, _INDEX = "embeddings.npy", "index.csv"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Spreadsheets skip leading spaces, and some take the full-width signs too. -1 is only a number.
+_could_be_formula = re.compile(r"(?!-[0-9]+\Z)(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])").match
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +81,7 @@ def _write_index(
 def _as_text(label: int | str) -> str:
     """A spreadsheet would run a name such as =A1."""
     text = str(label)
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) and not text[1:].isdecimal() else text
+    return f"'{text}" if _could_be_formula(text) else text
 
 
 def _write_matrix(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, int]:

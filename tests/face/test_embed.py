@@ -119,3 +119,12 @@ def test_the_search_in_the_docs(embed, tmp_path, capsys):
     assert embed("faces", output="gallery") == embed("new", output="queries") == 0
     exec(python_of("embedding.md"), {})
     assert capsys.readouterr().out.endswith("who.png Bo Li 1.00\n")
+
+
+def test_no_label_reaches_a_spreadsheet_as_a_formula(embed, tmp_path):
+    unsafe, safe = ["=5", " =2+2", "+1", "-2+3", "@a", "\ta", "\uff1d1"], ["-1", "a=b", " a"]
+    for name in unsafe + safe:
+        (tmp_path / "odd" / name).mkdir(parents=True)
+        (tmp_path / "odd" / name / "0.png").write_bytes(encode(face(0)))
+    assert embed("odd") == 0
+    assert_wrote([0] * 10, ["'" * (name in unsafe) + name for name in sorted(unsafe + safe)])
