@@ -5,25 +5,37 @@ NumPy's own constructors trust their arguments, so arrays are rebuilt by stand-i
 
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+MAX_UNPACKED_BYTES = 8 << 30
 _TYPE_CODES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8")
 
 
 def read_bin(path: Path) -> tuple[list[bytes], list[bool]]:
     """The encoded images, two for each pair, and whether each pair is one person."""
+    _check_size(path, path.stat().st_size)
     with path.open("rb") as stream:
         try:
-            images, same = _Unpickler(stream, encoding="bytes").load()
-            images = [_encoded(image) for image in images]
+            unpickler = _Unpickler(stream)
+            images, same = unpickler.load()
+            images = [unpickler.as_bytes(_encoded(image)) for image in images]
             flags = [_flag(flag) for flag in (same.values if isinstance(same, _Array) else same)]
         except Exception as error:  # A damaged pickle can raise anything.
             raise ValueError(f"{path} is not a whole verification .bin file: {error}") from error
+    _check_size(path, sum(map(len, images)))
     if len(images) != 2 * len(flags):
         raise ValueError(f"{path} has {len(images)} images for {len(flags)} pairs")
     return images, flags
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise ValueError(
+            f"{path} unpacks to {size / 2**30:.1f} GiB, over the limit of "
+            f"{MAX_UNPACKED_BYTES >> 30} GiB: give its images as files, with a pair list"
+        )
 
 
 class _Type:
@@ -39,29 +51,25 @@ class _Type:
 class _Array:
     """An array's elements, flattened: both (N,) and (N, 1) occur."""
 
+    data: bytes
     values: np.ndarray
 
     def __init__(self, *_: object) -> None:
         pass
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        *_, kind, _, data = state
-        self.values = np.frombuffer(data, kind.dtype)
+        *_, kind, _, self.data = state
+        self.values = np.frombuffer(self.data, kind.dtype)
 
 
 def _from_buffer(data: bytes, kind: _Type, *_: object) -> _Array:
     array = _Array()
-    array.values = np.frombuffer(data, kind.dtype)
+    array.data, array.values = data, np.frombuffer(data, kind.dtype)
     return array
 
 
 def _scalar(kind: _Type, data: bytes) -> object:
     return np.frombuffer(data, kind.dtype).item()
-
-
-def _bytes(data: str | bytes = b"", _encoding: object = None) -> bytes:
-    """Protocols 0 to 2 spell bytes as Latin-1 text."""
-    return data.encode("latin-1") if isinstance(data, str) else memoryview(data).tobytes()
 
 
 _STAND_INS = {
@@ -70,14 +78,28 @@ _STAND_INS = {
     "numpy.core.multiarray._reconstruct": _Array,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _from_buffer,
-    "_codecs.encode": _bytes,
-    "builtins.bytearray": _bytes,
-    "__builtin__.bytearray": _bytes,
 }
+_BYTES_MAKERS = ("_codecs.encode", "builtins.bytearray", "__builtin__.bytearray")
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: BinaryIO) -> None:
+        super().__init__(stream, encoding="bytes")
+        self._copies: dict[int, tuple[object, bytes]] = {}  # Each source is kept, for its id.
+
+    def as_bytes(self, data: str | bytes = b"", _encoding: object = None) -> bytes:
+        """A pickle can name one value any number of times, so each is copied at most once."""
+        if isinstance(data, bytes):
+            return data
+        if id(data) not in self._copies:
+            # Protocols 0 to 2 spell bytes as Latin-1 text.
+            copy = data.encode("latin-1") if isinstance(data, str) else memoryview(data).tobytes()
+            self._copies[id(data)] = data, copy
+        return self._copies[id(data)][1]
+
     def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" in _BYTES_MAKERS:
+            return self.as_bytes
         stand_in = _STAND_INS.get(f"{module}.{name}".replace("numpy._core.", "numpy.core."))
         if stand_in is None:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")
@@ -88,11 +110,11 @@ def _text(value: str | bytes) -> str:
     return value.decode("ascii") if isinstance(value, bytes) else value
 
 
-def _encoded(image: object) -> bytes:
+def _encoded(image: object) -> Any:
     if isinstance(image, _Array):
-        return image.values.tobytes()
+        return image.data
     if isinstance(image, bytes | bytearray):
-        return bytes(image)
+        return image
     raise ValueError(f"an image is of type {type(image).__name__}, not bytes or an array")
 
 

@@ -1,5 +1,7 @@
+import codecs
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -76,3 +78,26 @@ def test_a_bad_file_is_named(file, data, message):
     file.write_bytes(data)
     with pytest.raises(ValueError, match=rf"pairs\.bin.*{message}"):
         read_bin(file)
+
+
+class SameText:
+    """Many byte strings that one stored text makes."""
+
+    text = "x" * 10**6
+
+    def __reduce__(self):
+        return codecs.encode, (self.text, "latin1")
+
+
+@pytest.mark.parametrize(
+    "images", [[np.zeros(10**6, "u1")] * 9000, [SameText() for _ in range(9000)]]
+)
+def test_a_small_file_that_unpacks_past_the_limit_takes_little_memory(file, images):
+    file.write_bytes(pickle.dumps((images, [True] * 4500), 4))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"unpacks to 8\.4 GiB, over the limit of 8 GiB"):
+            read_bin(file)
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
