@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -43,6 +43,11 @@ class Dataset:
         """Write JSON whose `classes[i]` is what the source calls row i of the head."""
         label_map = {"format_version": LABEL_MAP_VERSION, "classes": self.classes.tolist()}
         Path(path).write_text(json.dumps(label_map) + "\n", encoding="utf-8")
+
+
+def name_array(names: Iterable[str]) -> np.ndarray:
+    """NumPy's own strings would give every name the room of the longest."""
+    return np.array(list(names), object)
 
 
 def renumber(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

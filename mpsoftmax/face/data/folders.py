@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mpsoftmax.face.data.dataset import name_array
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.files import Strings
 from mpsoftmax.face.data.scan import Scan, Watch
@@ -67,7 +68,7 @@ def scan_folders(root: Path, watch: Watch, needs_labels: bool = True) -> Scan:
     }
     notes = [f"{what}: {len(at)}, such as {at[0]}" for what, at in oddities.items() if at]
     labels = np.repeat(np.arange(len(people), dtype=np.int32), counts)
-    return Scan("folders", labels, np.array(people), paths.ends, paths.text, notes)
+    return Scan("folders", labels, name_array(people), paths.ends, paths.text, notes)
 
 
 def _entries(folder: str, watch: Watch) -> list[os.DirEntry[str]]:

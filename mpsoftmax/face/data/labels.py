@@ -5,7 +5,7 @@ from array import array
 
 import numpy as np
 
-from mpsoftmax.face.data.dataset import renumber
+from mpsoftmax.face.data.dataset import name_array, renumber
 from mpsoftmax.face.data.text import is_number, whole_number
 
 
@@ -24,7 +24,7 @@ class Labels:
         self._rows.append(code)
 
     def as_names(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._renumber(list(self._codes))
+        return self._renumber(name_array(self._codes))
 
     def as_classes(self, layout: str, may_mix: bool) -> tuple[np.ndarray, np.ndarray]:
         """Each row's class, and each class's label. A name among numbers needs `may_mix`."""
@@ -42,7 +42,7 @@ class Labels:
                 numbers.append(whole_number(label))
             except ValueError as error:
                 raise ValueError(f"line {line}: {error}") from None
-        return self._renumber(numbers)
+        return self._renumber(np.array(numbers))
 
     def as_folders(self, needs_labels: bool) -> tuple[np.ndarray, np.ndarray]:
         """The same, where the labels are the images' folders, which may be nested."""
@@ -58,12 +58,12 @@ class Labels:
         elif len(folders) == 1:
             doubt = f"there are no labels, and every image is in the folder {people[0]}"
         else:
-            return self._renumber(people)
+            return self._renumber(name_array(people))
         if needs_labels:
             raise ValueError(f"{doubt}; add a column of labels, or name it with --label-column")
         names = ["/".join(folder[shared:]) for folder in folders]
-        return self._renumber(["" if name == "." else name for name in names])
+        return self._renumber(name_array("" if name == "." else name for name in names))
 
-    def _renumber(self, labels: list[int] | list[str]) -> tuple[np.ndarray, np.ndarray]:
-        of_code, classes = renumber(np.array(labels))
+    def _renumber(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        of_code, classes = renumber(labels)
         return of_code[np.asarray(self._rows)], classes

@@ -11,16 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from mpsoftmax.face.data.columns import Choice, Columns, image_position, is_path_heading
+from mpsoftmax.face.data.comments import is_spreadsheet_error
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.files import ImagesNotFound, Strings, locate_images
 from mpsoftmax.face.data.labels import Labels
 from mpsoftmax.face.data.people import is_person_row, scan_people
 from mpsoftmax.face.data.scan import Scan, Watch
 from mpsoftmax.face.data.text import (
+    MAX_NAME_LENGTH,
     Row,
+    check_name,
     is_comment,
     is_number,
-    is_spreadsheet_error,
     quote,
     read_table,
     trimmed,
@@ -44,10 +46,18 @@ class ListOptions:
 
 def scan_list(path: Path, watch: Watch, options: ListOptions) -> Scan:
     watch.add(path)
-    separator, table = read_table(path)
+    separator, table = read_table(path, options.images)
     first_rows = list(islice(table, _SAMPLE_ROWS))
-    sample = [row for row in first_rows if not is_comment(row[1])]
-    rest: Iterator[Row] = (row for row in table if not is_comment(row[1]))
+    left_out = array("q")
+
+    def entries(rows: Iterable[Row]) -> Iterator[Row]:
+        for line, cells in rows:
+            if not is_comment(cells):
+                yield line, cells
+            elif image_position(cells) is not None:
+                left_out.append(line)
+
+    sample, rest = list(entries(first_rows)), entries(table)
     start, lists_people = _first_entry(path, [cells for _, cells in sample], options)
     titles = [row for row in sample[:start] if not _is_count(row[1])]
     if lists_people:
@@ -65,6 +75,8 @@ def scan_list(path: Path, watch: Watch, options: ListOptions) -> Scan:
     scan.notes[:0] = [
         f"line {line} was skipped as a heading: {quote(trimmed(cells))}" for line, cells in titles
     ]
+    if left_out:
+        scan.notes.append(f"images in comments: {len(left_out)}, such as on line {left_out[0]}")
     return scan
 
 
@@ -114,6 +126,7 @@ def _path_start(path: Path, sample: list[Row], images: Path | None) -> int:
     usual_end = ends.most_common(1)[0][0]
     for start in range(usual_end, -1, -1) if usual_end else ():
         paths = (cells[start] for _, cells in _rejoined(sample, start) if start < len(cells))
+        paths = (x[:MAX_NAME_LENGTH] for x in paths)  # A longer one is refused with its line.
         with suppress(ImagesNotFound):
             locate_images(path, Strings.join(x.replace("\\", "/") for x in paths), images)
             return start
@@ -162,7 +175,7 @@ class _RowReader:
             raise ValueError(f"expected {self.layout}, but {quote(cells)} has {lack}")
         if len(cells) > self._width and self.label is not None and not is_number(label):
             raise ValueError(f"{quote(cells)} has too many cells; does a name need quotes?")
-        return name, label
+        return check_name(name), check_name(label)
 
 
 def _scan_images(

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mpsoftmax.face.data.dataset import renumber
+from mpsoftmax.face.data.dataset import name_array, renumber
 from mpsoftmax.face.data.files import Strings
 from mpsoftmax.face.data.scan import Scan
-from mpsoftmax.face.data.text import Row, is_number, quote, trimmed, whole_number
+from mpsoftmax.face.data.text import Row, check_name, is_number, quote, trimmed, whole_number
 
 _MOST_IMAGES_OF_A_PERSON = 9999  # LFW numbers them with four digits.
 
@@ -32,7 +32,7 @@ def scan_people(path: Path, rows: Iterable[Row]) -> Scan:
                 raise ValueError(
                     f"expected a name and 1 to {_MOST_IMAGES_OF_A_PERSON} images: {quote(fields)}"
                 )
-            if fields[0] in counts:
+            if check_name(fields[0]) in counts:
                 raise ValueError(f"{fields[0]} is listed twice")
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
@@ -44,5 +44,6 @@ def scan_people(path: Path, rows: Iterable[Row]) -> Scan:
         for name, count in counts.items()
         for number in range(1, count + 1)
     )
-    labels = np.repeat(list(counts), list(counts.values()))
-    return Scan("people", *renumber(labels), names.ends, names.text, notes)
+    labels, classes = renumber(name_array(counts))
+    labels = np.repeat(labels, list(counts.values()))
+    return Scan("people", labels, classes, names.ends, names.text, notes)

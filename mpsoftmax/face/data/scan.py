@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mpsoftmax.face.data.dataset import name_array
 from mpsoftmax.face.data.files import Strings
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 # Smaller data sets scan in a moment, so they leave nothing behind.
 CACHE_FROM = 50_000
 
@@ -31,7 +32,7 @@ class Scan:
     notes: list[str] = field(default_factory=list)
 
 
-_ARRAYS = ("labels", "classes", "places", "text")
+_ARRAYS = ("labels", "places", "text")
 
 
 class Watch:
@@ -84,7 +85,8 @@ def _load(entry: Path) -> Scan:
     if watch.state.hexdigest() != manifest["state"]:
         raise ValueError("the data has changed")
     arrays = {name: array(name) for name in _ARRAYS}
-    return Scan(manifest["format"], notes=manifest["notes"], **arrays)
+    classes = name_array(manifest["names"]) if "names" in manifest else array("classes")
+    return Scan(manifest["format"], classes=classes, notes=manifest["notes"], **arrays)
 
 
 def _store(entry: Path, scan: Scan, watch: Watch) -> None:
@@ -92,6 +94,10 @@ def _store(entry: Path, scan: Scan, watch: Watch) -> None:
     arrays = {name: getattr(scan, name) for name in _ARRAYS}
     arrays.update(watched_text=watched.text, watched_ends=watched.ends)
     manifest = {"format": scan.format, "notes": scan.notes, "state": watch.state.hexdigest()}
+    if scan.classes.dtype == object:
+        manifest["names"] = scan.classes.tolist()
+    else:
+        arrays["classes"] = scan.classes
     entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
         draft = Path(scratch, "entry")

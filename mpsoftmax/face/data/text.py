@@ -4,39 +4,51 @@ import csv
 import re
 from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
 
+from mpsoftmax.face.data.comments import Comment, Comments
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.run.text import text_encoding
 
 Row = tuple[int, list[str]]  # The line's number and its cells.
 
 is_number = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?").fullmatch
-is_spreadsheet_error = re.compile(r"#(N/A|[A-Z/0]+[!?])").match  # Such as #DIV/0!
+MAX_NAME_LENGTH = 1024
 _SAMPLE_LINES = 50
 _LARGEST_NUMBER = 2**63 - 1
 
 
-def read_table(path: Path) -> tuple[str, Iterator[Row]]:
-    """The separator, and every row that is not blank, with each cell in its own column."""
+def read_table(path: Path, images: Path | None = None) -> tuple[str, Iterator[Row]]:
+    """The separator, and every row that is not blank, with each cell in its own column.
+
+    `images` is where the files that it names are, if not beside it.
+    """
     encoding = text_encoding(path)
     with open(path, encoding=encoding, newline="") as file:
         sample = [line.lstrip("\ufeff") for line in islice(file, _SAMPLE_LINES)]
-    separator = _separator(sample)
+        stripped = filter(None, map(str.strip, chain(sample, file)))
+        plain = list(islice((line for line in stripped if line[0] != "#"), _SAMPLE_LINES))
+    separator, comments = _separator(plain or sample), Comments(images or path.parent, plain)
 
     def rows() -> Iterator[Row]:
         with open(path, encoding=encoding, newline="") as file:
-            lines = chain(sample, islice(file, len(sample), None))
+            lines, written = tee(chain(sample, islice(file, len(sample), None)))
             reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            taken = 0
             try:
                 for row in reader:
+                    line = next(written)
+                    for _ in range(taken + 1, reader.line_num):  # A quoted cell spans lines.
+                        next(written)
+                    taken = reader.line_num
                     cells = [cell.strip() for cell in row]
                     while cells and not cells[-1]:
                         cells.pop()
                     if cells:
-                        yield reader.line_num, cells
-            except csv.Error as error:
+                        is_remark = "#" in line and comments.is_comment(cells, line)
+                        yield taken, Comment(cells) if is_remark else cells
+            except (csv.Error, ValueError) as error:
                 raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
 
     return separator, rows()
@@ -54,8 +66,17 @@ def trimmed(cells: list[str]) -> list[str]:
 
 
 def is_comment(cells: list[str]) -> bool:
-    first = cells[0] or next(filter(None, cells), "")
-    return first.startswith("#") and not is_spreadsheet_error(first)
+    return isinstance(cells, Comment)
+
+
+def check_name(name: str) -> str:
+    """Returns the label or path `name`, if it is within the limit."""
+    if len(name) > MAX_NAME_LENGTH:
+        raise ValueError(
+            f"{name[:40]!r}... has {len(name):,} characters, "
+            f"over the limit of {MAX_NAME_LENGTH:,} for a name or a path"
+        )
+    return name
 
 
 def quote(cells: list[str]) -> str:
@@ -70,7 +91,7 @@ def heading_key(cell: str) -> str:
 def _separator(sample: list[str]) -> str:
     """A path may hold commas or spaces, so the rarer separators get the first try."""
     marks = "\t;, "
-    lines = [line.strip() for line in sample if not is_comment([line])]
+    lines = [line.strip() for line in sample]
     # A title or a count with no separator says nothing. A bare path says that there is none.
     lines = [line for line in lines if set(line) & set(marks) or has_image_suffix(line)]
     return next((x for x in marks if 2 * sum(x in line for line in lines) >= len(lines)), " ")

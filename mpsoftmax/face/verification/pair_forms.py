@@ -7,7 +7,10 @@ from mpsoftmax.face.data.columns import is_other_heading
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.text import Row, heading_key, whole_number
 
-FORMS = "`name i j`, `name i name j`, `path path 1|0` or two lines of `path label`"
+FORMS = (
+    "`name i j` or `name i name j` with numbers or files, `path path 1|0` or two lines of "
+    "`path label`"
+)
 
 _LABELS = {
     **dict.fromkeys(("1", "+1", "true", "yes", "same", "match", "genuine"), True),
@@ -25,6 +28,8 @@ class Pair(NamedTuple):
 
 def read_entries(heading: list[str], rows: list[Row]) -> list[Pair]:
     """Errors start with the line's number."""
+    if has_people_and_files(rows):
+        return [_read_lfw_row(row) for row in rows]
     first = rows[0][1]
     images = [place for place, cell in enumerate(first) if has_image_suffix(cell)]
     if len(images) == 2:
@@ -37,6 +42,15 @@ def read_entries(heading: list[str], rows: list[Row]) -> list[Pair]:
             if False in (labels := [_label(cells, label) for _, cells in rows]) and _fits(labels):
                 return _read_table(heading, rows, [x for x in range(3) if x != label])
     return [_read_lfw_row(row) for row in rows]
+
+
+def has_people_and_files(rows: list[Row]) -> bool:
+    """Whether these are LFW's rows with files for the numbers, as `Ann a.jpg Bo b.jpg` shows."""
+    wide = [cells for _, cells in rows if len(cells) == 4]
+    two_people = [x for x in wide if list(map(has_image_suffix, x)) == [False, True, False, True]]
+    return 2 * len(two_people) > len(wide) and not any(
+        _fits([_label(cells, place) for cells in two_people]) for place in (0, 2)
+    )
 
 
 def is_label_heading(cell: str) -> bool:
@@ -53,11 +67,17 @@ def number(cell: str) -> int | None:
 def _read_lfw_row(row: Row) -> Pair:
     line, cells = row
     match [*cells[:2], cells[0], cells[2]] if len(cells) == 3 else cells:
-        case [name, i, other, j] if None not in (number(i), number(j)) and name and other:
-            if not has_image_suffix(name):
-                images = f"{name}/{name}_{number(i):04}", f"{other}/{other}_{number(j):04}"
-                return Pair(images, (line, line), name == other)
+        case [name, i, other, j] if name and other and not has_image_suffix(name):
+            if (first := _image_of(name, i)) and (second := _image_of(other, j)):
+                return Pair((first, second), (line, line), name == other)
     raise _bad(row, FORMS)
+
+
+def _image_of(person: str, cell: str) -> str | None:
+    """A number or a bare file name stands for an image in the person's folder."""
+    if has_image_suffix(cell):
+        return cell if "/" in cell or "\\" in cell else f"{person}/{cell}"
+    return None if number(cell) is None else f"{person}/{person}_{number(cell):04}"
 
 
 def _read_table(heading: list[str], rows: list[Row], images: list[int]) -> list[Pair]:

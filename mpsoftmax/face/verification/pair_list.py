@@ -2,19 +2,27 @@
 
 import math
 import os
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
 
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.files import Strings, locate_images
-from mpsoftmax.face.data.text import Row, is_comment, read_table, trimmed
-from mpsoftmax.face.verification.pair_forms import FORMS, is_label_heading, number, read_entries
+from mpsoftmax.face.data.text import Row, check_name, is_comment, read_table, trimmed
+from mpsoftmax.face.verification.pair_forms import (
+    FORMS,
+    Pair,
+    has_people_and_files,
+    is_label_heading,
+    number,
+    read_entries,
+)
 
 
 def read_pair_list(path: Path, folder: Path | None, flag: str) -> tuple[list[str], list[bool]]:
     """The image files, two for each pair, and whether each pair is one person."""
-    rows = [row for row in read_table(path)[1] if not is_comment(row[1])]
+    rows = [row for row in read_table(path, folder)[1] if not is_comment(row[1])]
     start, heading, announced = _read_top(rows)
     if start == len(rows):
         raise ValueError(f"{path} holds no pairs: its lines should be {FORMS}")
@@ -28,13 +36,21 @@ def read_pair_list(path: Path, folder: Path | None, flag: str) -> tuple[list[str
             f"{path} has {len(pairs)} pairs, but its count line announces {2 * announced}: "
             "if it was changed on purpose, remove that line"
         )
-    names = Strings.join(name.replace("\\", "/") for pair in pairs for name in pair.images)
-    images = locate_images(path, names, folder, flag)
+    images = locate_images(path, Strings.join(_paths(path, pairs)), folder, flag)
     files = [images.name(index) for index in range(2 * len(pairs))]
     for file, line in zip(files, (line for pair in pairs for line in pair.lines)):
         if not os.path.isfile(file):
             raise ValueError(f"{path}, line {line}: {file!r} does not exist")
     return files, [pair.same for pair in pairs]
+
+
+def _paths(path: Path, pairs: list[Pair]) -> Iterator[str]:
+    for pair in pairs:
+        for name, line in zip(pair.images, pair.lines):
+            try:
+                yield check_name(name).replace("\\", "/")
+            except ValueError as error:
+                raise ValueError(f"{path}, line {line}: {error}") from None
 
 
 def _read_top(rows: list[Row]) -> tuple[int, list[str], int]:
@@ -81,5 +97,6 @@ def _without_margin(heading: list[str], rows: list[Row]) -> tuple[list[str], lis
     first_row = rows[0][1][margin:]
     is_named = any(number(cell) is None for cell in first_row[1:])
     has_room = len(first_row) > 3 or any(map(has_image_suffix, first_row))
+    has_room &= not has_people_and_files([(line, cells[margin:]) for line, cells in rows])
     margin += has_room and firsts[0] is not None and (is_headed or (counts_up and is_named))
     return heading[margin:], [(line, cells[margin:] or cells) for line, cells in rows]

@@ -98,7 +98,12 @@ def test_a_bad_line_is_named(people, row, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "no image is named"), (b"PK\x03\x04", "workbook"), (b"\x81\x8d\xff" * 9, "not text")],
+    [
+        (b"", "no image is named"),
+        (b"PK\x03\x04" + bytes(range(256)), "workbook"),
+        (b"\x81\x8d\xff" * 9, "not text"),
+    ],
+    ids=["empty", "zip", "binary"],
 )
 def test_what_is_not_a_list_is_refused(tmp_path, content, message):
     (tmp_path / "train.lst").write_bytes(content)
@@ -125,3 +130,58 @@ def test_lfw_people_list(tmp_path):
         path.write_text(f"2\nAl\t1\n{line}\n")
         with pytest.raises(ValueError, match=f"line 3: {message}"):
             open_dataset(path)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        '"{name}","{other}"',
+        "{name},{path}",
+        "{name}\t{path}",
+        "{path} {name}",
+        '"{path}";"{name}"',
+        "{path}",
+    ],
+)
+def test_a_name_may_start_with_the_mark_of_a_comment(tmp_path, row):
+    names = ["#1fan"] * 60 + ["#7", "Ann", "Bo"]
+    for name in {*names, "other"}:
+        (tmp_path / "images" / name).mkdir(parents=True)
+        (tmp_path / "images" / name / "0.png").touch()
+    rows = [row.format(name=x, path=f"{x}/0.png", other="other/0.png") for x in names]
+    comments = ["# " + rows[-1], "#" + rows[-1], "#remark", '"# a remark, in quotes"', "#"]
+    (tmp_path / "list").write_text("\n".join([*rows, *comments]))
+    dataset = open_dataset(tmp_path / "list")
+    assert dataset.classes[dataset.labels].tolist() == names
+
+
+def test_a_row_that_may_be_a_comment_is_settled_or_named(people):
+    path = people / "list"
+    path.write_text("0,Ann/0.png\n0,Ann/1.png\n1,Bo/2.png\n#2,Ann/1.png\n")
+    dataset = open_dataset(path)
+    assert dataset.classes.tolist() == [0, 1]
+    assert dataset.notes == ("images in comments: 1, such as on line 4",)
+    path.write_text("Ann,Ann/0.png\n#Bo,far/#Bo/1.png\n#Cy,Cy/1.png\n")
+    assert open_dataset(path).classes.tolist() == ["#Bo", "Ann"]
+    path.write_text("Ann,Ann/0.png\nBo,Ann/1.png\n#2,Ann/1.png\n")
+    with pytest.raises(ValueError, match="line 3: '#2' may be a label or start a comment"):
+        open_dataset(path)
+
+
+@pytest.mark.parametrize(
+    "text", ["Ann/0.png,a\nAnn/1.png,{}", "Ann/0.png 1\n/{}.png 2", "Al 1\n{} 2"]
+)
+def test_a_name_past_the_limit_is_refused(people, text):
+    (people / "list").write_text(text.format("x" * 1025))
+    with pytest.raises(
+        ValueError, match=r"line 2: .{40,50} has 1,0\d\d characters, over the limit"
+    ):
+        open_dataset(people / "list")
+
+
+def test_one_long_name_takes_no_room_from_the_others(people):
+    names = ["x" * 1024, *(f"p{number}" for number in range(2000))]
+    (people / "list").write_text("".join(f"Ann/0.png,{name}\n" for name in names))
+    classes = open_dataset(people / "list").classes
+    assert classes.tolist() == sorted(names)
+    assert classes.nbytes < 100 * len(names)

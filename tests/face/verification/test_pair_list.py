@@ -35,6 +35,16 @@ def table(rows, heading, row):
     return "\n".join([heading, *lines])
 
 
+def with_files(rows, mark, folder=""):
+    def cells(name, number):
+        return [name, f"{folder.format(name)}{name}_000{number}.jpg"]
+
+    return "\n".join(
+        mark.join(cells(*r[:2]) + (cells(*r[2:]) if len(r) == 4 else cells(r[0], r[2])[1:]))
+        for r in rows
+    )
+
+
 def indexed(text):
     return "\n".join(f"{index},{line}" for index, line in enumerate(text.splitlines()))
 
@@ -50,6 +60,13 @@ FORMS = {
     "two lines": lambda rows: table(rows, "", "{0} {same}\n{1} {same}"),
     "two lines, numbered": lambda rows: table(rows, "", "{0} {mark}\n{1} {mark}"),
     "lfw with an index": lambda rows: ",name,imagenum1,imagenum2\n" + indexed(lfw(rows, ",")),
+    "lfw with files": lambda rows: "2 3\n" + with_files(rows, " "),
+    "lfw with paths": lambda rows: with_files(rows, "\t", folder="{}/"),
+    "lfw with files and an index": lambda rows: indexed(with_files(rows, ",")),
+    "people and files": lambda rows: (
+        "name1,img1,name2,img2\n" + with_files(map(four_fields, rows), ",")
+    ),
+    "label between": lambda rows: table(rows, "", "x {0} {same} {1}"),
     "folds": lambda rows: "2\t3\n" + lfw(rows, "\t"),
     "count": lambda rows: "6\n" + lfw(rows, "\t") + "\n\n",
     "spaces": lambda rows: lfw(rows, "   "),
@@ -97,6 +114,8 @@ def test_the_images_may_be_elsewhere_and_png(tmp_path, pair_file, faces, rows):
         (lambda rows: lfw(rows, "\t") + "\nAnn_Lee", "line 13: 'Ann_Lee' is not"),
         (lambda rows: lfw(rows, "\t") + "\nAnn_Lee\t1\t9", r"line 13: .*0009\.jpg' does not exist"),
         (lambda rows: "Ann_Lee,n/a,2\n" + lfw(rows, ","), "line 1: 'Ann_Lee n/a 2' is not"),
+        (lambda rows: with_files(rows, " ") + "\nBo_Ek a.jpg", "line 13: 'Bo_Ek a.jpg' is not"),
+        (lambda rows: lfw(rows, " ") + f"\n{'x' * 2000} 1 2", "line 13: .* over the limit"),
         (lambda rows: paths(rows, " ", same="0 1"), r"line 1: .*jpg 0 1' is not"),
         (lambda rows: paths(rows, " ", same="2"), r"line 1: .*jpg 2' is not"),
         (lambda rows: table(rows, "", "{0} {1}"), "line 2: .* is not followed by a label"),
@@ -130,3 +149,18 @@ def test_only_a_list_sorted_by_kind_has_a_note(tmp_path, faces, rows):
     assert read_pairs(tmp_path / "list").notes == ()
     (tmp_path / "list").write_bytes(lfw(sorted(rows * 2, key=len), " ").encode())
     assert "only one kind of pair" in read_pairs(tmp_path / "list").notes[0]
+
+
+@pytest.mark.parametrize("mark", ["", "#"])
+def test_people_named_by_number_are_neither_an_index_nor_comments(tmp_path, mark):
+    people = [f"{mark}{number}" for number in range(13)]
+    for person in people:
+        (tmp_path / person).mkdir()
+        for name in ("a.jpg", "b.jpg"):
+            (tmp_path / person / name).touch()
+    lines = [f"{people[n]} a.jpg {people[n + 1] * (n % 2)} b.jpg" for n in range(12)]
+    (tmp_path / "list").write_text("\n".join(lines))
+    pairs = read_pairs(tmp_path / "list")
+    assert pairs.same.tolist() == [True, False] * 6
+    last = [pairs.images[index] for index in pairs.indices[-1]]
+    assert last == [str(tmp_path / people[11] / "a.jpg"), str(tmp_path / people[12] / "b.jpg")]
