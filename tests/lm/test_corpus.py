@@ -90,13 +90,11 @@ def test_a_split_without_text_is_named(tmp_path, saved, message):
 
 
 @pytest.mark.parametrize("broken", [b"\xc3", b"\xe9", b"\x81", b"\xe2\x80"])
-@pytest.mark.parametrize("after", [b"", b" and more\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_broken_utf8_character_is_named_by_its_offset(tmp_path, broken, after, encoding):
+@pytest.mark.parametrize("text", ["déjà été très âgé à Noël\n", "привет мир\n", "你好 世界\n"])
+def test_text_that_a_broken_character_would_garble_is_refused(tmp_path, broken, text):
     write(tmp_path, PLAIN)
-    before = TEXT.encode(encoding)
-    (tmp_path / "valid.txt").write_bytes(before + broken + after)
-    with pytest.raises(ValueError, match=rf"valid.txt .* byte offset {len(before)} \(line 3\)"):
+    (tmp_path / "valid.txt").write_bytes(text.encode() * 9 + broken + b" and more\n")
+    with pytest.raises(ValueError, match=r"valid.txt is not text .* broken characters"):
         read_corpus(str(tmp_path))
 
 
