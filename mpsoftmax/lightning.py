@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
+import signal
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core import optimizer as parsing
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
 from mpsoftmax.torch import ShardAdamW, ShardedSoftmaxHead, ShardSGD, keep_sharded, state_dicts
 from mpsoftmax.torch.clip import clip_parameters, head_norm
+from mpsoftmax.torch.collectives import ranks_of
 from mpsoftmax.torch.state_tensors import ClassRange, ShardRows
 from mpsoftmax.torch.wrappers import gather, make_whole
 
@@ -25,6 +28,8 @@ class ShardedHeadStrategy(DDPStrategy):
 
     Clipping covers every shard, and a checkpoint holds the whole head and its optimizer state.
     """
+
+    _requeue: _DelayedSignal | None = None
 
     @property
     def _module(self) -> LightningModule:
@@ -97,6 +102,22 @@ class ShardedHeadStrategy(DDPStrategy):
                     assert parameter.grad is not None
                     parameter.grad[0] += zero_or_nan
 
+    def on_train_start(self) -> None:
+        slurm = self.cluster_environment
+        # Lightning has no handler if it does not requeue, or does not run on the main thread.
+        if isinstance(slurm, SLURMEnvironment) and callable(signal.getsignal(slurm.requeue_signal)):
+            self._requeue = _DelayedSignal(slurm.requeue_signal)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._handle_requeue()
+
+    def on_validation_start(self) -> None:
+        self._handle_requeue()
+
+    def _handle_requeue(self) -> None:
+        if self._requeue is not None:
+            self._requeue.handle_on_all_ranks()
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
@@ -124,7 +145,28 @@ class ShardedHeadStrategy(DDPStrategy):
                 if head._ranks.size > 1:
                     make_whole(head)
         vars(self.precision_plugin).pop("clip_grad_by_norm", None)
+        self._requeue = None  # The trainer restores the signal's handler.
         super().teardown()
+
+
+class _DelayedSignal:
+    """Holds a signal back until the ranks are between two steps.
+
+    Lightning's handler saves a checkpoint wherever each rank happens to be. Their shards would
+    then be of different steps, or one rank would wait for another that waits inside the head.
+    """
+
+    def __init__(self, number: int) -> None:
+        self._number, self._received, self._ranks = number, False, ranks_of(None)
+        self._handler: Any = signal.signal(number, self._note)
+
+    def _note(self, *_: Any) -> None:
+        self._received = True
+
+    def handle_on_all_ranks(self) -> None:
+        if any(self._ranks.allgather(self._received)):
+            self._handler(self._number, None)
+            self._received = False
 
 
 class _Joined(Optimizer):
