@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from mpsoftmax import ArcFace, cli
@@ -29,6 +31,7 @@ def test_passes_and_prints_versions(framework, gpus, lines, capsys):
     output = capsys.readouterr().out
     assert output.count("  ok\n") == lines
     assert "numpy " in output
+    assert re.search(rf"{framework} on {gpus} [CG]PU (rank|context)", output)
 
 
 def test_fails_on_a_wrong_gradient(monkeypatch, capsys):

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from mpsoftmax.torch import ArcFace, clip_grad_norm_, keep_sharded, load_optimizer, save_optimizer
-from tests.torch.wrapped import Dense, Model, join_group, my_batch, run_ranks
+from tests.torch.ranks import join_group, my_rank, run_ranks
+from tests.torch.wrapped import Dense, Model, my_batch
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -27,13 +28,14 @@ def train(accelerator, model, optimizers, steps, clip):
                 optimizer.zero_grad()
 
 
-def main(rank, size, folder):
+def main(folder):
     from accelerate import Accelerator
 
+    rank, size = my_rank(), 2
     early = [Model(margin=ArcFace(scale=8)) for _ in range(2)]
     launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(n) for name, n in launch.items()}, MASTER_ADDR="127.0.0.1")
-    join_group(rank, size, folder)
+    join_group()
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     for deferred, model in enumerate(early):
         dense, optimizers = Dense(model), model.make_optimizers(deferred)
@@ -58,7 +60,7 @@ def main(rank, size, folder):
 
 
 def test_accelerate(tmp_path):
-    run_ranks(main, 2, tmp_path)
+    run_ranks(main, 2, joined=False, folder=tmp_path)
 
 
 @pytest.mark.parametrize(

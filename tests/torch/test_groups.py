@@ -1,6 +1,5 @@
 """Subgroups, timeouts and a rank that fails, in real processes."""
 
-import os
 import time
 from datetime import timedelta
 
@@ -10,6 +9,7 @@ import torch.distributed as dist
 
 from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead, collectives, failures, internals
 from tests.reference import assert_close, dense, make_problem
+from tests.torch.ranks import on_ranks
 
 PROBLEM = make_problem(6, 20, 8)
 
@@ -18,7 +18,9 @@ def call(head, rows):
     return head(torch.tensor(PROBLEM.x[rows]), torch.tensor(PROBLEM.y[rows]), "none")
 
 
-def a_subgroup_after_a_group_that_not_all_belong_to(rank):
+@on_ranks(3, ["gloo"])
+def test_a_subgroup_after_a_group_that_not_all_belong_to():
+    rank = dist.get_rank()
     dist.new_group([0])
     group = dist.new_group([0, 2], timeout=timedelta(seconds=77))
     if rank != 1:
@@ -30,14 +32,18 @@ def a_subgroup_after_a_group_that_not_all_belong_to(rank):
         assert_close(call(head, rows), dense(PROBLEM, margin=ArcFace()).losses[rows])
 
 
-def a_rank_that_never_makes_the_head_times_out(rank):
+@on_ranks(3, ["gloo"])
+def test_a_rank_that_never_makes_the_head_times_out():
+    rank = dist.get_rank()
     group = dist.new_group([0, 1, 2], timeout=timedelta(seconds=2))
     if rank:
         with pytest.raises(RuntimeError, match="GLOO_SOCKET_IFNAME"):
             ShardedSoftmaxHead(20, 8, process_group=group)
 
 
-def a_rank_that_runs_out_of_memory_is_named_by_the_others(rank):
+@on_ranks(3, ["gloo"])
+def test_a_rank_that_runs_out_of_memory_is_named_by_the_others():
+    rank = dist.get_rank()
     failures.POLL_SECONDS, failures.GRACE_SECONDS = 0.1, 1.5
     collectives._WAIT_SLICE = timedelta(seconds=0.1)
     head = ShardedSoftmaxHead(20, 8, process_group=dist.new_group([0, 1, 2]))
@@ -55,21 +61,3 @@ def a_rank_that_runs_out_of_memory_is_named_by_the_others(rank):
         head._bound_shard().engine.exponentials = fail
     with pytest.raises(RuntimeError, match="no room" if rank == 1 else "rank 1 failed.*no room"):
         call(head, slice(2))
-
-
-def main(rank, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store, timedelta(seconds=120), 3, rank)
-    for case in (
-        a_subgroup_after_a_group_that_not_all_belong_to,
-        a_rank_that_never_makes_the_head_times_out,
-        a_rank_that_runs_out_of_memory_is_named_by_the_others,
-    ):
-        case(rank)
-        dist.barrier()
-    # The last case leaves a collective unfinished.
-    os._exit(0)
-
-
-def test_groups_and_failures(tmp_path):
-    torch.multiprocessing.spawn(main, ((tmp_path / "store").as_uri(),), 3)

@@ -1,12 +1,15 @@
 """`ShardedHeadStrategy` in real processes, against the dense float64 model."""
 
 import os
+import signal
 
 import pytest
 import torch
 
 from mpsoftmax.torch import AdaFace, clip_grad_norm_
-from tests.torch.wrapped import Dense, Model, arrays_of, join_group, my_batch, run_ranks
+from tests.torch.harness import DEVICE
+from tests.torch.ranks import BACKENDS, join_group, my_rank, on_ranks, run_ranks
+from tests.torch.wrapped import Dense, Model, arrays_of, my_batch
 
 pytestmark = pytest.mark.slow
 OPTIONS = [{"bias": True}, {"margin": AdaFace(scale=8), "sub_centers": 2}]
@@ -30,12 +33,15 @@ def make_trainer(size, epochs=1, start_method="popen", **arguments):
     # With that flag DDP keeps its buckets, and with them the order of its sums.
     ours = ShardedHeadStrategy(start_method=start_method, find_unused_parameters=True)
     arguments = {"strategy": ours, "enable_checkpointing": False, **QUIET, **arguments}
-    return Trainer(accelerator="cpu", devices=size, max_epochs=epochs, **arguments)
+    # Each rank that has a GPU sees only that one, as on a machine of its own.
+    places = {"devices": 1, "num_nodes": size} if DEVICE.type == "cuda" else {"devices": size}
+    return Trainer(accelerator=DEVICE.type, max_epochs=epochs, **places, **arguments)
 
 
-def join(rank, size, folder):
-    os.environ["LOCAL_RANK"] = str(rank)
-    join_group(rank, size, folder)
+def join():
+    local = "NODE_RANK" if DEVICE.type == "cuda" else "LOCAL_RANK"
+    os.environ.update({"LOCAL_RANK": "0", local: str(my_rank())})
+    join_group()
 
 
 def clipping_and_accumulation(size, module):
@@ -56,10 +62,10 @@ def mixed_precision(size, deferred):
     dense.assert_equals(module.model, 3e-2)
 
     # The step that overflows, on one rank's shard alone if it has a stored gradient, is skipped.
-    module, scaler = make_module(deferred, bias=True), torch.amp.GradScaler("cpu", 256)
+    module, scaler = make_module(deferred, bias=True), torch.amp.GradScaler(DEVICE.type, 256)
     module.spoiled_step = 1
     dense = Dense(module.model).train([0, 2, 3], max_norm=0.2)
-    plugin = MixedPrecision("16-mixed", "cpu", scaler)
+    plugin = MixedPrecision("16-mixed", DEVICE.type, scaler)
     make_trainer(size, gradient_clip_val=0.2, plugins=[plugin]).fit(module)
     dense.assert_equals(module.model, 5e-3)
     assert scaler.get_scale() == 128
@@ -91,11 +97,11 @@ def sampling_resumes(size, folder):
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
 
 
-def first(rank, size, folder):
+def first(folder, size=3):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     early = [make_module(deferred) for deferred in (False, True, False, False, True)]
-    join(rank, size, folder)
+    join()
     for module in early[:2]:
         clipping_and_accumulation(size, module)
         mixed_precision(size, module.deferred)
@@ -122,9 +128,9 @@ def resume(size, module, folder, **arguments):
     assert trainer.lr_scheduler_configs[0].scheduler.milestones == {9: 1}
 
 
-def second(rank, size, folder):
+def second(folder, size=2):
     early = [make_module(deferred, seed=1, adam=True) for deferred in (False, True, False)]
-    join(rank, size, folder)
+    join()
     for module in early[:2]:
         resume(size, module, folder)
     (result,) = make_trainer(size).validate(
@@ -135,10 +141,41 @@ def second(rank, size, folder):
     Dense(make_module(False).model, adam=True).train(range(4)).assert_equals(early[2].model)
 
 
-def test_it_trains_and_resumes_on_other_numbers_of_ranks(tmp_path):
-    run_ranks(first, 3, tmp_path)
-    run_ranks(second, 2, tmp_path)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_it_trains_and_resumes_on_other_numbers_of_ranks(backend, tmp_path):
+    run_ranks(first, 3, backend, joined=False, folder=tmp_path)
+    run_ranks(second, 2, backend, joined=False, folder=tmp_path)
     resume(1, make_module(False, seed=1, adam=True), tmp_path, strategy="auto")
+
+
+@on_ranks(2, ["gloo"], joined=False)
+def test_slurms_signal_in_the_middle_of_a_step_leaves_a_checkpoint(tmp_path):
+    from lightning.pytorch.callbacks import LambdaCallback
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+    from lightning.pytorch.trainer.connectors import signal_connector
+
+    rank, commands = my_rank(), []
+    slurm = {"NTASKS": 2, "NTASKS_PER_NODE": 2, "NODEID": 0, "JOB_ID": 7}
+    slurm |= {"PROCID": rank, "LOCALID": rank}
+    os.environ.update({f"SLURM_{name}": str(value) for name, value in slurm.items()})
+    signal_connector.call = lambda command: commands.append(command) or 0
+    join_group()
+
+    def interrupt(trainer, module, *_):
+        if module.step == 1:
+            signal.raise_signal(signal.SIGUSR1)
+
+    # One rank gets it before the head's backward pass, and the other after.
+    hook = LambdaCallback(**{"on_before_backward" if rank else "on_after_backward": interrupt})
+    settings = {"plugins": [SLURMEnvironment()], "callbacks": [hook], "default_root_dir": tmp_path}
+    make_trainer(2, **settings).fit(make_module(True))
+    assert commands == ([["scontrol", "requeue", "7"]] if rank == 0 else [])
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+    saved, module = torch.load(tmp_path / "hpc_ckpt_1.ckpt"), make_module(True)
+    dense = Dense(module.model).train(range(2))
+    module.load_state_dict(saved["state_dict"])
+    dense.assert_equals(module.model)
+    assert saved["global_step"] == 2
 
 
 def test_spawned_ranks_hand_back_the_whole_head(monkeypatch):

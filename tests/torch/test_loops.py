@@ -278,3 +278,11 @@ def test_a_head_pickled_by_the_first_release_still_trains():
     loss_of(head).backward()
     optimizer.step()
     assert_stepped_once(head)
+
+
+@pytest.mark.gpu
+def test_float16_products_while_pytorch_may_add_up_in_float16(monkeypatch):
+    head = make_head(PROBLEM, compute_dtype="float16", **ARCFACE)
+    expected = backward(head, PROBLEM)[1]
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_close(backward(head, PROBLEM)[1], expected)

@@ -1,5 +1,6 @@
 """Real processes, each of which checks its results against the dense float64 model."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from mpsoftmax.torch import ShardedSoftmaxHead
+from tests.torch.ranks import environment_of
 
 
 @pytest.mark.parametrize(
@@ -18,6 +20,7 @@ from mpsoftmax.torch import ShardedSoftmaxHead
         (3, "gloo", "native"),
         pytest.param(8, "gloo", "native", marks=pytest.mark.slow),
         pytest.param(1, "nccl", "triton", marks=pytest.mark.gpu),
+        pytest.param(3, "nccl", "triton", marks=pytest.mark.gpu),
     ],
 )
 def test_ranks(size, backend, engine, tmp_path):
@@ -29,6 +32,7 @@ def test_ranks(size, backend, engine, tmp_path):
         subprocess.Popen(
             [*worker, str(rank), str(size), backend, engine, tmp_path],
             cwd=Path(__file__).parents[2],
+            env=os.environ | environment_of(rank, backend) if backend == "nccl" else None,
         )
         for rank in range(size)
     ]

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -283,3 +285,31 @@ def test_graphs_read_the_half_precision_copy_but_never_a_stale_one(
                 assert torch.equal(loss, fresh(x, y))
         loss.backward()
         optimizer.step()
+
+
+@pytest.mark.gpu
+def test_a_head_goes_on_when_another_heads_graphs_are_freed(monkeypatch):
+    problem = make_problem(128, 100_000, 512)
+
+    def start():
+        head = make_head(problem, compute_dtype="bfloat16", **SETTINGS["arcface"])
+        return head, ShardSGD(head, 0.1, 0.9)
+
+    def train(head, optimizer):
+        for _ in range(8):
+            x = on_device(problem.x, requires_grad=True)
+            head(x, on_device(problem.y)).backward()
+            optimizer.step()
+        return [x.grad]
+
+    def run():
+        first, second = start(), start()
+        train(*first), train(*second)
+        del first
+        gc.collect()
+        # From PyTorch 2.12 on, freeing a graph does this.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        return train(*second)
+
+    assert_same_bits_without_graphs(run, run(), monkeypatch)

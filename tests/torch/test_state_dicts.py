@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from mpsoftmax.torch import AdaFace, keep_sharded
 from tests.reference import assert_close
-from tests.torch.wrapped import Dense, Model, arrays_of, join_group, run_ranks, train
+from tests.torch.ranks import run_ranks
+from tests.torch.wrapped import Dense, Model, arrays_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 OPTIONS = {"margin": AdaFace(scale=8), "sub_centers": 2}
@@ -163,8 +164,7 @@ def a_state_with_no_whole_is_refused(folder):
         dcp.save({"optimizer": optimizer}, checkpoint_id=folder / "adafactor")
 
 
-def save(rank, size, folder):
-    join_group(rank, size, folder)
+def save(folder):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*only part")
         save_with_pytorchs_optimizer(folder)
@@ -184,8 +184,7 @@ def load(folder):
     assert_same(model, Model(bias=True))
 
 
-def load_on_ranks(rank, size, folder):
-    join_group(rank, size, folder)
+def load_on_ranks(folder):
     load(folder)
     with torch.device("meta"):
         model = Model(bias=True)
@@ -196,11 +195,11 @@ def load_on_ranks(rank, size, folder):
 
 
 def test_a_distributed_checkpoint_moves_between_rank_counts(tmp_path):
-    run_ranks(save, 3, tmp_path)
+    run_ranks(save, 3, folder=tmp_path)
     dcp_to_torch_save(tmp_path / "save", tmp_path / "whole.pt")
     load(tmp_path)
     dcp.save({"model": Model(bias=True)}, checkpoint_id=tmp_path / "one")
-    run_ranks(load_on_ranks, 2, tmp_path)
+    run_ranks(load_on_ranks, 2, folder=tmp_path)
 
 
 def test_sampling_goes_on_in_one_process(tmp_path):

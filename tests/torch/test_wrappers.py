@@ -18,12 +18,15 @@ from mpsoftmax.torch import (
     keep_sharded,
     save_optimizer,
 )
-from tests.torch.wrapped import Dense, Model, arrays_of, join_group, my_batch, run_ranks, train
+from tests.torch.harness import DEVICE
+from tests.torch.ranks import join_group, my_rank, on_ranks
+from tests.torch.wrapped import Dense, Model, arrays_of, my_batch, train
 
 OPTIONS = [{"bias": True}, {"margin": AdaFace(scale=8), "sub_centers": 2}]
 
 
-def ddp_leaves_kept_heads_alone():
+@on_ranks(3)
+def test_ddp_leaves_kept_heads_alone():
     for classes, options in zip((29, 30), OPTIONS):
         for deferred in (False, True):
             model = Model(classes, **options)
@@ -33,7 +36,8 @@ def ddp_leaves_kept_heads_alone():
             dense.train(range(3), max_norm=0.2).assert_equals(model)
 
 
-def a_compiled_model_and_a_copy_stay_kept():
+@on_ranks(3, ["gloo"])
+def test_a_compiled_model_and_a_copy_stay_kept():
     model = keep_sharded(Model())
     DDP(torch.compile(model, backend="eager"))
     twin = copy.deepcopy(model)
@@ -41,7 +45,8 @@ def a_compiled_model_and_a_copy_stay_kept():
     Dense(model).train(range(2)).assert_equals(twin)
 
 
-def a_head_that_ddp_overwrites_raises():
+@on_ranks(3)
+def test_a_head_that_ddp_overwrites_raises():
     message = r"the head 'head'.*keep_sharded\(model\)"
     with pytest.raises(ValueError, match=message):
         DDP(Model(29))
@@ -58,14 +63,16 @@ def a_head_that_ddp_overwrites_raises():
         model(*my_batch(0, 30))
 
 
-def a_head_on_fewer_ranks_than_ddp_raises():
+@on_ranks(3, ["gloo"])
+def test_a_head_on_fewer_ranks_than_ddp_raises():
     group, _ = dist.new_subgroups_by_enumeration([[0, 1], [2]])
     if dist.get_rank() < 2:
         with pytest.raises(ValueError, match="over 2 ranks, and DistributedDataParallel spans 3"):
             DDP(keep_sharded(Model(process_group=group)))
 
 
-def zero_redundancy_over_a_shard_raises():
+@on_ranks(3, ["gloo"])
+def test_zero_redundancy_over_a_shard_raises():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model = Model(30)
@@ -74,7 +81,8 @@ def zero_redundancy_over_a_shard_raises():
         train(DDP(keep_sharded(model)), [optimizer], range(1), 30)
 
 
-def pytorchs_clipping_raises():
+@on_ranks(3)
+def test_pytorchs_clipping_raises():
     model = Model(margin=ArcFace(scale=8))
     ddp = DDP(keep_sharded(model))
     clip = lambda: torch.nn.utils.clip_grad_norm_(ddp.parameters(), 0.2)  # noqa: E731
@@ -91,7 +99,10 @@ def pytorchs_clipping_raises():
     assert type(copy.deepcopy(model).head.weight) is torch.nn.Parameter
 
 
-def early_heads_are_sharded_by_keep_sharded(early):
+@on_ranks(3, joined=False)
+def test_early_heads_are_sharded_by_keep_sharded():
+    early = [make_early(my_rank(), deferred) for deferred in (True, False)]
+    join_group()
     for deferred in (False, True):
         # Each rank has other weights, and an optimizer that has taken a step. Rank 0's count.
         model, optimizers, dense = early.pop()
@@ -111,7 +122,10 @@ def make_early(rank, deferred):
     return model, optimizers, dense
 
 
-def whole_heads_are_right_or_refused(whole):
+@on_ranks(3, ["gloo"], joined=False)
+def test_whole_heads_are_right_or_refused():
+    whole = [Model() for _ in range(6)]
+    join_group()
     model = whole.pop()
     dense = Dense(model)
     train(DDP(model), model.make_optimizers(False), range(3))
@@ -148,12 +162,12 @@ def whole_heads_are_right_or_refused(whole):
         train(model, model.make_optimizers(False), range(3))
 
 
-def fsdp_works_beside_the_head(folder):
+@on_ranks(3)
+def test_fsdp_works_beside_the_head(tmp_path):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    # Without a mesh, FSDP would move the trunk to a GPU if the machine has one.
-    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    shard = partial(fully_shard, mesh=init_device_mesh(DEVICE.type, (dist.get_world_size(),)))
     with pytest.raises(ValueError, match=r"ignored_params=set\(head.parameters\(\)\)"):
         shard(Model())
     for deferred, options in enumerate(OPTIONS):
@@ -180,37 +194,24 @@ def fsdp_works_beside_the_head(folder):
         assert guard.skipped.endswith("Model.trunk.0.weight on rank 1")
         torch.testing.assert_close(arrays_of(model), before, rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"torch\.distributed\.checkpoint"):
-        save_optimizer(model, optimizers[0], folder)
+        save_optimizer(model, optimizers[0], tmp_path)
 
 
-def main(rank, size, folder):
-    early, whole = [make_early(rank, True), make_early(rank, False)], [Model() for _ in range(6)]
-    join_group(rank, size, folder)
-    ddp_leaves_kept_heads_alone()
-    a_compiled_model_and_a_copy_stay_kept()
-    a_head_that_ddp_overwrites_raises()
-    a_head_on_fewer_ranks_than_ddp_raises()
-    zero_redundancy_over_a_shard_raises()
-    pytorchs_clipping_raises()
-    early_heads_are_sharded_by_keep_sharded(early)
-    whole_heads_are_right_or_refused(whole)
-    fsdp_works_beside_the_head(folder)
-
-
-def test_three_ranks(tmp_path):
-    run_ranks(main, 3, tmp_path)
-
-
-def one_rank(rank, size, folder):
-    join_group(rank, size, folder)
-    ddp_leaves_kept_heads_alone()
+@on_ranks(1)
+def test_a_group_of_one_rank():
+    test_ddp_leaves_kept_heads_alone.__wrapped__()
     model = Model()
     with pytest.raises(ValueError, match=r"never store.*keep_sharded"):
         train(DDP(model), model.make_optimizers(True), range(1))
 
 
-def test_a_group_of_one_rank(tmp_path):
-    run_ranks(one_rank, 1, tmp_path)
+@on_ranks(2, joined=False)
+def test_a_group_that_was_given_no_backend():
+    model = Model()
+    dense = Dense(model)
+    join_group(backend=None)
+    train(DDP(keep_sharded(model)), model.make_optimizers(True), range(2))
+    dense.train(range(2)).assert_equals(model)
 
 
 def test_one_process_needs_no_group():

@@ -1,15 +1,12 @@
-"""A small model, its dense float64 twin, and real processes in which to compare them."""
-
-import os
-from datetime import timedelta
+"""A small model and its dense float64 twin."""
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from mpsoftmax.torch import ShardAdamW, ShardedSoftmaxHead, ShardSGD
-from tests.forks import start_process
 from tests.reference import adaface_statistics, assert_close, dense_losses
+from tests.torch.harness import DEVICE
 
 BATCH, WIDTH = 12, 8
 SGD = {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.01}
@@ -24,7 +21,7 @@ def batch_of(step, classes):
 
 def my_batch(step, classes):
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    return [array.chunk(size)[rank] for array in batch_of(step, classes)]
+    return [array.chunk(size)[rank].to(DEVICE) for array in batch_of(step, classes)]
 
 
 class Model(torch.nn.Module):
@@ -38,6 +35,8 @@ class Model(torch.nn.Module):
         self.head = ShardedSoftmaxHead(classes, WIDTH, **options)
         with torch.no_grad():
             self.head.weight *= 30
+        if not self.head.weight.is_meta:
+            self.to(DEVICE)
 
     def forward(self, x, labels):
         return self.head(self.trunk(x), labels)
@@ -66,6 +65,7 @@ def arrays_of(model):
     """The trunk's parameters, and then the head's whole arrays."""
     head, trunk = model.head, [p.detach() for p in model.trunk.parameters()]
     arrays = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in trunk]
+    arrays = [array.cpu() for array in arrays]
     arrays += [head.get_weight(), *([] if head.bias is None else [head.get_bias()])]
     return [torch.tensor(np.asarray(array)).double() for array in arrays]
 
@@ -104,27 +104,3 @@ class Dense:
             assert_close(found - first, expected - first, tolerance)
         if self.statistics:
             assert_close(model.head.norm_statistics, self.statistics)
-
-
-def join_group(rank, size, folder):
-    store = (folder / f"store-of-{size}").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=120), size, rank)
-
-
-def _run_rank(main, *arguments):
-    torch.set_num_threads(1)
-    main(*arguments)
-    dist.barrier()
-    os._exit(0)
-
-
-def run_ranks(main, size, *arguments):
-    """Runs `main(rank, size, *arguments)` in `size` processes."""
-    processes = [start_process(_run_rank, main, rank, size, *arguments) for rank in range(size)]
-    try:
-        for process in processes:
-            process.join(400)
-        assert [process.exitcode for process in processes] == [0] * size
-    finally:
-        for process in processes:
-            process.kill()
