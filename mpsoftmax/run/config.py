@@ -45,9 +45,7 @@ class RunConfig:
     epochs: float | None = setting(None, "length of the run in epochs", above=0, replaces="steps")
     steps: int | None = setting(None, "length of the run in steps", least=1, replaces="epochs")
 
-    optimizer: str = setting(
-        "sgd", "for the trunk and the head", choices=("sgd", "adamw"), kw_only=True
-    )
+    optimizer: str = setting("sgd", "for the trunk and the head", choices=("sgd", "adamw"))
     lr: float = setting(0.1, "peak learning rate", least=0)
     momentum: float = setting(0.9, "of SGD", least=0, most=1)
     weight_decay: float = setting(5e-4, "on every trained weight", least=0)

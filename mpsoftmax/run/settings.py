@@ -29,11 +29,10 @@ def setting(
     least: float = -math.inf,
     most: float = math.inf,
     replaces: str | None = None,
-    kw_only: bool = False,
 ) -> Any:
     """A dataclass field. Giving it clears the key it `replaces`, if an earlier source set that."""
     rules = {"choices": choices, "above": above, "least": least, "most": most, "replaces": replaces}
-    return dataclasses.field(default=default, kw_only=kw_only, metadata={"help": help, **rules})
+    return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,9 +26,9 @@ class FaceConfig(RunConfig):
     )
     images: str | None = setting(None, "a .lst's images, if not beside the list")
     path_column: str | None = setting(
-        None, "heading or number, from 1, of a list's paths, if unclear", kw_only=True
+        None, "heading or number, from 1, of a list's paths, if unclear"
     )
-    label_column: str | None = setting(None, "the same for its labels", kw_only=True)
+    label_column: str | None = setting(None, "the same for its labels")
     augment: str = setting(
         "flip", "jitter also moves, turns and brightens", choices=("off", "flip", "jitter")
     )
@@ -55,24 +55,23 @@ class FaceConfig(RunConfig):
     )
     scale: float = setting(64.0, "factor on the cosines", above=0)
     magface_lengths: tuple[float, ...] = setting(
-        (), "embeddings' lengths at magface's two margins (default: 10 110)", kw_only=True
+        (), "embeddings' lengths at magface's two margins (default: 10 110)"
     )
     magface_regularizer: float | None = setting(
-        None, "weight of magface's reward for long embeddings (default: 35)", least=0, kw_only=True
+        None, "weight of magface's reward for long embeddings (default: 35)", least=0
     )
-    sub_centers: int = setting(1, "rows of weights for each class", least=1, most=8, kw_only=True)
+    sub_centers: int = setting(1, "rows of weights for each class", least=1, most=8)
     interclass_threshold: float | None = setting(
-        None, "other classes' cosines above this count as 0", above=0, most=1, kw_only=True
+        None, "other classes' cosines above this count as 0", above=0, most=1
     )
     label_smoothing: float = setting(
-        0.0, "share of the target spread over all classes", least=0, most=1, kw_only=True
+        0.0, "share of the target spread over all classes", least=0, most=1
     )
 
     weight_dtype: str = setting(
         "float32",
         "type of the class weights and their optimizer state (bfloat16: PyTorch only)",
         choices=("float32", "bfloat16"),
-        kw_only=True,
     )
 
     pairs: tuple[str, ...] = setting((), "pair lists or .bin files to verify on")
