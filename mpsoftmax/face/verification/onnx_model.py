@@ -2,8 +2,9 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +138,10 @@ def _start_session(model: str | bytes, providers: Sequence[str]) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures are raised; it would also print them.
     available = [name for name in providers if name in onnxruntime.get_available_providers()]
+    if "CUDAExecutionProvider" in available:
+        # pip's CUDA libraries are on no search path. Without them, the model would run on the CPU.
+        with redirect_stdout(sys.stderr):
+            onnxruntime.preload_dlls()
     return onnxruntime.InferenceSession(model, options, available)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from mpsoftmax.cli import main
@@ -127,3 +128,23 @@ def test_the_user_may_give_the_range_and_the_order(tmp_path, pair_file, capsys):
     assert "BGR pixels from -2 to 2" in capsys.readouterr().err
     assert main([*command, "--pixel-range", "1", "1"]) == 1
     assert "--pixel-range 1 1" in capsys.readouterr().err
+
+
+def test_a_gpu_build_is_given_pips_cuda_libraries_first(tmp_path, monkeypatch, capsys):
+    calls, on_cpu = [], onnxruntime.InferenceSession
+
+    def session(model, options, providers):
+        calls.append(providers[0])
+        return on_cpu(model, options, ["CPUExecutionProvider"])
+
+    def preload():
+        calls.append("preload")
+        print("Skip loading CUDA and cuDNN DLLs since torch is imported.")
+
+    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: providers)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", preload)
+    assert_embeds(write_graph(tmp_path / "a.onnx", f"{MEANS}(x)"), CENTRED)
+    assert calls[calls.index("CUDAExecutionProvider") - 1] == "preload"
+    assert capsys.readouterr().out == ""
