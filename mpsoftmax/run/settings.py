@@ -148,6 +148,8 @@ def _read(file: Path, keys: dict[str, _Key]) -> dict[str, tuple[str, list[str]]]
     for key_node, node in _mapping(file):
         name, place = str(key_node.value), f"{file}, line {key_node.start_mark.line + 1}:"
         if name == "format_version":
+            if not isinstance(node, yaml.ScalarNode):
+                raise ValueError(f"{place} format_version must be one value")
             if node.value != str(FORMAT_VERSION):
                 raise ValueError(f"{place} format version {node.value} needs a newer mpsoftmax")
             continue
@@ -172,7 +174,9 @@ def _mapping(file: Path) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
     try:
         with file.open("rb") as stream:
             root = yaml.compose(stream, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError:
+        raise ValueError(f"{file} is nested too deep: a key takes a value or a flat list") from None
+    except yaml.YAMLError as error:
         raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(root, yaml.MappingNode) or not all(
         isinstance(key, yaml.ScalarNode) for key, _ in root.value

@@ -5,6 +5,9 @@ import pytest
 from mpsoftmax.run import settings
 from mpsoftmax.run.config import RunConfig
 
+# Written out, these would hold 2^60 values.
+ALIASES = ", ".join(f"&a{level + 1} [*a{level}, *a{level}]" for level in range(60))
+
 
 @pytest.fixture
 def load(tmp_path):
@@ -73,6 +76,9 @@ def test_what_is_dumped_loads_back(load):
         ("steps: [1", "not valid YAML"),
         ("- steps", "key: value"),
         pytest.param("#" * 70_000, "too large", id="large"),
+        pytest.param("steps: " + "{a: " * 2000, "nested too deep", id="deep"),
+        pytest.param(f"format_version: [&a0 [x], {ALIASES}]", "must be one value", id="aliases"),
+        pytest.param(f"milestones: [&a0 [x], {ALIASES}]", "must be a flat list", id="in a list"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(load, text, message):
