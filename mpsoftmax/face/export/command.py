@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from mpsoftmax.face.export.names import ONNX_SUFFIX, SYMBOL_SUFFIX
-from mpsoftmax.face.trunks.embedding import add_trunk_argument
 from mpsoftmax.face.trunks.frameworks import framework_of
+from mpsoftmax.face.trunks.model_options import add_model_options, model_options
 from mpsoftmax.face.trunks.store import load_model
 
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"NAME{ONNX_SUFFIX}, or NAME{SYMBOL_SUFFIX} for MXNet (with NAME-0000.params)",
     )
-    add_trunk_argument(parser)
+    add_model_options(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace existing files")
 
 
@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> int:
     for file in files:
         if file.exists() and not args.overwrite:
             raise ValueError(f"{file} exists: choose another --output, or pass --overwrite")
-    model = load_model(args.model, args.trunk)
+    model = load_model(args.model, args.trunk, model_options(args))
+    if model.note:
+        print(model.note, file=sys.stderr)
     for name, weight in model.weights.items():
         if not np.isfinite(weight).all():
             raise ValueError(f"{args.model} has values that are not finite, in {name}")

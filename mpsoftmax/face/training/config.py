@@ -5,6 +5,7 @@ from typing import Any
 
 import mpsoftmax
 from mpsoftmax.face.trunks.architectures import BUILT_IN, Kind, TrunkSpec, kind_of
+from mpsoftmax.face.trunks.model_options import CHANNEL_ORDERS, HELP, ModelOptions
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.settings import setting
 
@@ -43,6 +44,11 @@ class FaceConfig(RunConfig):
     embedding_size: int = setting(512, "width of the embedding")
     image_size: tuple[int, ...] = setting((112, 112), "height and width of the input")
     init: str | None = setting(None, "fine-tune this run, model folder, model.pt or *-symbol.json")
+    pixel_range: tuple[float, ...] = setting((), f"of init: {HELP['pixel_range']}")
+    channel_order: str | None = setting(
+        None, f"of init: {HELP['channel_order']}", choices=CHANNEL_ORDERS
+    )
+    embedding_output: str | None = setting(None, f"of init: {HELP['embedding_output']}")
     init_head: str | None = setting(
         None, "a run or saved head, whose people keep their class weights"
     )
@@ -95,7 +101,14 @@ class FaceConfig(RunConfig):
         if self.init and Kind.USER_CODE not in (kind_of(self.trunk), kind_of(started.trunk)):
             decided.append("trunk")
         stored = {key: getattr(started, key) for key in decided}
+        stored |= {"pixel_range": (), "channel_order": None, "embedding_output": None}
         return replace(self, init=None, init_head=None, **stored)
+
+    def init_options(self) -> ModelOptions:
+        given = [key for key in HELP if getattr(self, key)]
+        if given and self.init is None:
+            raise ValueError(f"{given[0]} describes the model in init, which is not set")
+        return ModelOptions(**{key: getattr(self, key) for key in given})
 
     def trunk_spec(self) -> TrunkSpec:
         sides: Any = self.image_size * 2 if len(self.image_size) == 1 else self.image_size

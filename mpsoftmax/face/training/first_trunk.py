@@ -33,22 +33,22 @@ def with_framework(config: FaceConfig) -> FaceConfig:
 
 def first_model(config: FaceConfig) -> Model:
     """A trained trunk brings its own architecture and sizes."""
-    spec = config.trunk_spec()
+    spec, options = config.trunk_spec(), config.init_options()
     if config.init is None:
         return _graph_of_run(config) if spec.name == SYMBOL else initial_model(spec, config.seed)
     own = spec if spec.kind is Kind.USER_CODE else None
-    model = load_model(Path(config.init).expanduser(), own)
+    model = load_model(Path(config.init).expanduser(), own, options)
     if same_weights(model.spec.name, spec.name):  # The config still says how a ViT trains.
         return replace(model, spec=replace(model.spec, name=spec.name))
     return model
 
 
-def trunk_origin(config: FaceConfig) -> tuple[str, ...]:
-    """A line for the log. Of a run, it shows whether the best model or the last was taken."""
+def trunk_origin(config: FaceConfig, model: Model) -> tuple[str, ...]:
+    """Lines for the log. Of a run, they show whether the best model or the last was taken."""
     if config.init is None:
         return ()
     source = Path(config.init).expanduser()
-    return (f"Trunk from {find_stored_model(source) or source}.",)
+    return (f"Trunk from {find_stored_model(source) or source}.", *filter(None, [model.note]))
 
 
 def _graph_of_run(config: FaceConfig) -> Model:

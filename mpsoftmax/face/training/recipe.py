@@ -46,7 +46,7 @@ class FaceJob:
         self._feed = Feed(dataset, config, devices)
         self._scorers = open_scorers(config) if self._leads else {}
         self.learner = make_learner(model, dataset.num_classes, config, devices)
-        origin = (*trunk_origin(config), *self._start_head())
+        origin = (*trunk_origin(config, model), *self._start_head())
         height, width = spec.image_size
         batches = self._feed.loader.steps_per_epoch
         self.plan = Plan(

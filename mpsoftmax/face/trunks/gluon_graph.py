@@ -1,15 +1,14 @@
 """A Gluon trunk that is a symbol: one from an MXNet checkpoint, or a trace of a user's block."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT
+from mpsoftmax.face.export.names import MXNET_INPUT
 from mpsoftmax.face.trunks import symbol_repairs, user_code
-from mpsoftmax.face.trunks.architectures import SYMBOL, TrunkSpec
+from mpsoftmax.face.trunks.architectures import TrunkSpec
 from mpsoftmax.face.trunks.layers import PIXEL_MIDPOINT
 from mpsoftmax.face.trunks.model import Model, check_shapes, is_statistic
 from mpsoftmax.gluon.compat import mx
@@ -111,18 +110,3 @@ def _traced(spec: TrunkSpec) -> tuple[Any, Any]:
     if not isinstance(output, mx.sym.Symbol) or len(output) != 1:
         raise ValueError(f"the trunk {spec.name} gives {len(output)} outputs, not the embeddings")
     return output, block.collect_params()
-
-
-def read_checkpoint(graph: dict[str, Any], file: str, image_size: tuple[int, int]) -> Model:
-    """The model that a checked graph and its `.params` file make."""
-    if graph["attrs"].get("mxnet_version", ["int", 0])[1] >= 10000:
-        # Graphs have not changed since 1.0, but MXNet would print that it upgrades this one.
-        graph = graph | {"attrs": json.loads(mx.sym.var(MXNET_INPUT).tojson())["attrs"]}
-    symbol = mx.sym.load_json(json.dumps(graph))
-    needed = set(symbol.list_inputs()) - {MXNET_INPUT}
-    arrays = {name.split(":", 1)[-1]: array for name, array in mx.nd.load(file).items()}
-    weights = {n: array.asnumpy().astype(np.float32) for n, array in arrays.items() if n in needed}
-    _, (output,), _ = symbol.infer_shape(data=(2, 3, *image_size))
-    if len(output) > 2 and set(output[2:]) == {1}:
-        symbol = mx.sym.flatten(symbol, name=MXNET_EMBEDDING)
-    return Model(TrunkSpec(SYMBOL, output[1], image_size), weights, symbol.tojson())

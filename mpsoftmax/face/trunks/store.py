@@ -14,7 +14,8 @@ from mpsoftmax.face.export.names import SYMBOL_SUFFIX
 from mpsoftmax.face.trunks.arcface_torch import read_state_dict
 from mpsoftmax.face.trunks.architectures import Kind, TrunkSpec
 from mpsoftmax.face.trunks.model import Model
-from mpsoftmax.face.trunks.symbol_file import checkpoint_files, embedding_graph, stated_image_size
+from mpsoftmax.face.trunks.model_options import ModelOptions
+from mpsoftmax.face.trunks.symbol_file import checked_graph
 from mpsoftmax.face.trunks.user_code import blaming
 from mpsoftmax.run.files import replacing
 
@@ -38,14 +39,22 @@ def save_model(model: Model, folder: str | Path) -> None:
         partial.write_bytes(safetensors.numpy.save(weights, metadata))
 
 
-def load_model(path: str | Path, trunk: str | TrunkSpec | None = None) -> Model:
+def load_model(
+    path: str | Path, trunk: str | TrunkSpec | None = None, options: ModelOptions | None = None
+) -> Model:
     """Reads a model folder, a run folder (its best model, else its last) or a checkpoint.
 
     `trunk` is the user's `package.module:function` that the weights are for. It must come from the
     command line: the name in a stored model is never imported. A `TrunkSpec` also gives the sizes
-    that a PyTorch checkpoint does not record.
+    that a PyTorch checkpoint does not record. Whatever `options` say that the file takes, the
+    result takes RGB pixels from 0 to 255.
     """
-    path, own = Path(path), TrunkSpec(trunk) if isinstance(trunk, str) else trunk
+    options = options or ModelOptions()
+    model = _load(Path(path), TrunkSpec(trunk) if isinstance(trunk, str) else trunk, options)
+    return _with_reversed_channels(model) if options.channel_order == "bgr" else model
+
+
+def _load(path: Path, own: TrunkSpec | None, options: ModelOptions) -> Model:
     if own is not None and own.kind is not Kind.USER_CODE:
         raise ValueError(f"--trunk {own.name} is not needed: a model tells its built-in trunk")
     if not path.exists():
@@ -54,10 +63,14 @@ def load_model(path: str | Path, trunk: str | TrunkSpec | None = None) -> Model:
     if file.name.endswith(MXNET_SUFFIXES):
         if own is not None:
             raise ValueError(f"{file} is read with its own graph, so it takes no --trunk")
-        return _read_mxnet(file)
+        from mpsoftmax.face.trunks.mxnet_checkpoint import read_checkpoint
+
+        with blaming(f"cannot use the model {file}"):
+            return read_checkpoint(file, options)
+    options.check_not_for_a_graph(path)
     try:
         model = _read(file) if file.suffix == ".safetensors" else None
-    except (SafetensorError, LookupError, TypeError, ValueError) as error:
+    except (SafetensorError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load {file}: {error}") from error
     if model is None:
         return read_state_dict(file, own)
@@ -94,14 +107,18 @@ def _find_checkpoint(path: Path) -> Path:
     )
 
 
-def _read_mxnet(path: Path) -> Model:
-    from mpsoftmax.face.trunks.gluon_graph import read_checkpoint
+def _with_reversed_channels(model: Model) -> Model:
+    if model.spec.kind is Kind.USER_CODE:
+        raise ValueError(
+            f"--channel-order bgr cannot be built into the trunk {model.spec.name}: "
+            "let its own code reverse the channels"
+        )
+    if model.spec.kind is Kind.SYMBOL:
+        from mpsoftmax.face.trunks.mxnet_checkpoint import with_reversed_channels
 
-    with blaming(f"cannot load {path}"):
-        symbol_file, parameter_file = checkpoint_files(path)
-        graph = embedding_graph(json.loads(symbol_file.read_bytes()))
-        # An absolute path, which MXNet cannot take for a URL.
-        return read_checkpoint(graph, str(parameter_file.absolute()), stated_image_size(graph))
+        return with_reversed_channels(model)
+    first = next(name for name, shape in model.spec.shapes().items() if len(shape) == 4)
+    return replace(model, weights=model.weights | {first: model.weights[first][:, ::-1].copy()})
 
 
 def _read(file: Path) -> Model | None:
@@ -116,7 +133,7 @@ def _read(file: Path) -> Model | None:
     if _checksum(weights, graph) != metadata["crc32"]:
         raise ValueError("it is damaged (the weights do not match their checksum)")
     if graph is not None:
-        graph = json.dumps(embedding_graph(json.loads(graph)))  # It may not run code either.
+        graph = json.dumps(checked_graph(json.loads(graph)))  # It may not run code either.
     return Model(TrunkSpec(**json.loads(metadata["trunk"])), weights, graph)
 
 

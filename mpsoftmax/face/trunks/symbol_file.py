@@ -1,11 +1,13 @@
-"""Finds the embedding's part of an MXNet `*-symbol.json`, and checks it before MXNet sees it."""
+"""Cuts an MXNet `*-symbol.json` down to one output, and checks it before MXNet sees it."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT, SYMBOL_SUFFIX
+from mpsoftmax.face.export.names import MXNET_INPUT, SYMBOL_SUFFIX
 from mpsoftmax.face.trunks.architectures import USUAL_IMAGE_SIZE
+
+Graph = dict[str, Any]  # A symbol's JSON.
 
 # A list of what may run, because `Custom`, `_Native` and others call code that the file names.
 _OPERATORS = """
@@ -35,25 +37,30 @@ def checkpoint_files(path: Path) -> tuple[Path, Path]:
     return path, epochs[max(epochs)]
 
 
-def embedding_graph(graph: dict[str, Any]) -> dict[str, Any]:
-    """Just the nodes that the embedding needs, so MXNet never parses a training head."""
-    nodes = graph["nodes"]
-    ends = [index for index, node in enumerate(nodes) if node["name"] == MXNET_EMBEDDING]
-    if not ends and len(graph["heads"]) != 1:
-        raise ValueError(f"it has several outputs and no {MXNET_EMBEDDING}_output")
-    end = ends[-1] if ends else graph["heads"][0][0]
+def needed_nodes(graph: Graph, end: int) -> set[int]:
+    """The places of the node `end` and of all that it is computed from."""
     needed = {end}
     for index in range(end, -1, -1):  # A node's inputs come before it.
         if index in needed:
-            needed.update(source for source, *_ in nodes[index]["inputs"])
-    position = {index: place for place, index in enumerate(sorted(needed))}
-    kept = [_plain_node(nodes[index], position) for index in position]
-    if not any(node["name"] == MXNET_INPUT for node in kept):
+            needed.update(source for source, *_ in graph["nodes"][index]["inputs"])
+    return needed
+
+
+def checked_graph(graph: Graph, head: list[int] | None = None) -> Graph:
+    """Just the nodes that `head` or the first output needs, so MXNet never parses a loss."""
+    end, *rest = head or graph["heads"][0]
+    position = {index: place for place, index in enumerate(sorted(needed_nodes(graph, end)))}
+    kept = [_plain_node(graph["nodes"][index], position) for index in position]
+    variables = {node["name"]: node for node in kept if node["op"] == "null"}
+    # Gluon numbers the inputs of a network that also takes labels.
+    source = variables.get(MXNET_INPUT) or variables.get(f"{MXNET_INPUT}0")
+    if source is None:
         raise ValueError(f"it has no input named {MXNET_INPUT!r}")
+    source["name"] = MXNET_INPUT
     return {
         "nodes": kept,
         "arg_nodes": [place for place, node in enumerate(kept) if node["op"] == "null"],
-        "heads": [[position[end], 0, 0]],
+        "heads": [[position[end], *rest]],
         "attrs": graph.get("attrs", {}),
     }
 
@@ -65,7 +72,7 @@ def _plain_node(node: dict[str, Any], position: dict[int, int]) -> dict[str, Any
     return plain | {"inputs": [[position[source], *rest] for source, *rest in node["inputs"]]}
 
 
-def stated_image_size(graph: dict[str, Any]) -> tuple[int, int]:
+def stated_image_size(graph: Graph) -> tuple[int, int]:
     """The height and width that the graph's input records, or else the usual ones."""
     source = next(node for node in graph["nodes"] if node["name"] == MXNET_INPUT)
     shape = source.get("attrs", source.get("attr", {})).get("__shape__", "")

@@ -1,7 +1,7 @@
 """Reads an ONNX graph: which operators it may use, and which of them prepare its input."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ _PREPARING_OPERATORS = """
     Add BatchNormalization Cast CastLike Concat DequantizeLinear Div Flatten Gather Identity Mul Pad
     QuantizeLinear Reshape Resize Slice Split Squeeze Sub Transpose Unsqueeze
 """.split()  # noqa: SIM905
+_NORM = "BatchNormalization"
+_LINEAR_OPERATORS = {*_PREPARING_OPERATORS, "Conv", "Gemm", "MatMul"} - {_NORM}
 
 
 def read_model(path: Path) -> Any:
@@ -30,33 +32,50 @@ def read_model(path: Path) -> Any:
     return model
 
 
-def preparation(model: Any, name: str, folder: Path) -> bytes | None:
-    """A model of the operators between the input `name` and the first layer, if there are any."""
-    pixels, last, nodes = {name}, name, []
+def preparation(model: Any, name: str, folder: Path) -> bytes:
+    """A model of the operators between the input `name` and the first layer."""
+    nodes, last, _ = _follow(model, name, _PREPARING_OPERATORS)
+    return _part(model, name, nodes, [last], folder)
+
+
+def first_norm(model: Any, name: str, folder: Path) -> bytes | None:
+    """A model of the first BatchNorm's input, mean and variance, if that input is linear."""
+    nodes, _, norm = _follow(model, name, _LINEAR_OPERATORS)
+    if norm is None or norm.op_type != _NORM:
+        return None
+    return _part(model, name, nodes, [norm.input[0], *norm.input[3:]], folder)
+
+
+def _follow(model: Any, name: str, operators: Collection[str]) -> tuple[list[Any], str, Any]:
+    """Follows the input through `operators`: the nodes so far, the value, and where it goes."""
+    pixels, last = {name}, name
+    nodes: list[Any] = []
     for node in model.graph.node:
         taken = [source for source in node.input if source in pixels]
-        if taken and node.op_type in _PREPARING_OPERATORS:
+        if taken and node.op_type in operators:
             pixels.update(node.output)
             last = node.output[0]
         elif taken and node.op_type != "Shape":
-            last = taken[0]
-            break
+            return nodes, taken[0], node
         nodes.append(node)
-    if last == name:
-        return None
-    needed = {source for node in nodes for source in node.input}
+    return nodes, last, None
+
+
+def _part(model: Any, name: str, nodes: list[Any], values: list[str], folder: Path) -> bytes:
+    ends = [onnx.helper.make_node("Identity", [value], [f"{value}/copy"]) for value in values]
+    needed = {source for node in nodes + ends for source in node.input}
     graph = onnx.helper.make_graph(
-        nodes,
-        "preparation",
+        nodes + ends,
+        "start",
         [value for value in model.graph.input if value.name == name],
-        [onnx.helper.make_empty_tensor_value_info(last)],
+        [onnx.helper.make_empty_tensor_value_info(end.output[0]) for end in ends],
         [weight for weight in model.graph.initializer if weight.name in needed],
     )
-    prepare = onnx.helper.make_model(
+    part = onnx.helper.make_model(
         graph, opset_imports=model.opset_import, ir_version=max(model.ir_version, 4)
     )
-    onnx.load_external_data_for_model(prepare, str(folder))
-    return prepare.SerializeToString()
+    onnx.load_external_data_for_model(part, str(folder))
+    return part.SerializeToString()
 
 
 def _nodes(graph: Any) -> Iterator[Any]:

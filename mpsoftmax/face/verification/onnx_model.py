@@ -1,17 +1,18 @@
 """Runs an ONNX face model, as whichever tool exported it."""
 
 import os
-import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mpsoftmax.face.export.names import is_embedding_name
 from mpsoftmax.face.trunks.architectures import USUAL_IMAGE_SIZE
-from mpsoftmax.face.verification.onnx_graph import preparation, read_model
+from mpsoftmax.face.trunks.pixel_range import CENTRED, RAW, Range, from_scaling, from_statistics
+from mpsoftmax.face.verification.onnx_graph import first_norm, preparation, read_model
 
 # Recent builds of onnxruntime report usage over the network unless told otherwise at start-up.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -26,10 +27,7 @@ _INPUT_TYPES = {
     "tensor(uint8)": np.uint8,
 }
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_RAW, _UNIT, _CENTRED = (0.0, 255.0), (0.0, 1.0), (-1.0, 1.0)
-_FAR_PAST_ONE = 16
 _TRACED_BATCHES = (1, 2, 3, 4, 8, 10, 16, 32, 64)
-_is_embedding_name = re.compile(r"emb|feat|fc1", re.IGNORECASE).search
 
 
 class OnnxModel:
@@ -62,28 +60,30 @@ class OnnxModel:
         probe = self._probe(self._batch or 1)
         self.output = self._choose_output(self._embeddings(probe))
         self._outputs = [self.output]
-        self._blank = self._as_input(np.zeros_like(probe))
-        is_ours = model.producer_name == "mpsoftmax"  # Whatever its trunk does first.
-        self._preparation = None if is_ours else preparation(model, self._input.name, path.parent)
+        self._blank = np.zeros_like(probe)
+        self._is_ours = model.producer_name == "mpsoftmax"
+        self._preparation = preparation(model, self._input.name, path.parent)
+        self._first_norm = first_norm(model, self._input.name, path.parent)
 
-    def pixel_range(self) -> tuple[float, float]:
-        """The range of pixels that the model's first operators would bring to about -1 to 1.
+    def pixel_range(self) -> Range:
+        """What the model's first operators show, or else its first BatchNorm's statistics."""
+        if _INPUT_TYPES[self._input.type] is np.uint8:
+            return RAW
+        if self._is_ours:  # Whatever its trunk does first.
+            return CENTRED
+        prepare = self._on_colours(self._preparation)
+        found = from_scaling(lambda colour: prepare(colour)[0])
+        if found is None and self._first_norm is not None:
+            run = self._on_colours(self._first_norm)
+            _, mean, variance = run(np.zeros(3, np.float32))
+            found = from_statistics(lambda colour: run(colour)[0], mean, variance)
+        return found or CENTRED
 
-        Exporters spell scaling in many ways, so those operators are run on 0 and on 1.
-        """
-        if self._blank.dtype == np.uint8:
-            return _RAW
-        if self._preparation is None:
-            return _CENTRED
-        session = _start_session(self._preparation, _PROVIDERS[-1:])
-        at_zero, at_one = (
-            session.run(None, {self._input.name: pixels})[0].astype(np.float64)
-            for pixels in (self._blank, self._blank + 1)
+    def _on_colours(self, part: bytes) -> Callable[[np.ndarray], list[np.ndarray]]:
+        session = _start_session(part, _PROVIDERS[-1:])
+        return lambda colour: session.run(
+            None, {self._input.name: self._as_input(self._blank + colour[:, None, None])}
         )
-        slope, offset = float(np.median(at_one - at_zero)), float(np.median(at_zero))
-        if abs(slope) < 1 / _FAR_PAST_ONE or -offset / slope > _FAR_PAST_ONE:
-            return _RAW  # It divides by about 128, or subtracts a mean of that size.
-        return _UNIT if 0.25 < -offset / slope < 0.75 else _CENTRED
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
         rows = self._batch or len(pixels)
@@ -113,7 +113,7 @@ class OnnxModel:
         return vectors
 
     def _choose_output(self, vectors: dict[str, Any]) -> str:
-        for names in (list(vectors), list(filter(_is_embedding_name, vectors))):
+        for names in (list(vectors), list(filter(is_embedding_name, vectors))):
             if len(names) == 1:
                 return names[0]
         raise ValueError(f"its embedding may be {' or '.join(vectors)}; choose with --onnx-output")

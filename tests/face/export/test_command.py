@@ -28,6 +28,15 @@ def test_an_export_gives_the_trunks_embeddings(tmp_path, trunk, file):
         assert relative_error(embed(pixels), reference.embed(model, pixels)) < 1e-5
 
 
+@pytest.mark.parametrize("file", ["face.onnx", "face-symbol.json"])
+def test_a_model_that_takes_bgr_is_exported_for_rgb(tmp_path, file):
+    model = trained_looking()
+    assert export(model, tmp_path / file, "--channel-order", "bgr") == 0
+    pixels = pixels_for(model)
+    expected = reference.embed(model, pixels[:, ::-1].copy())
+    assert relative_error(open_model(tmp_path / file)[0](pixels), expected) < 1e-5
+
+
 def test_onnx_is_what_the_insightface_package_expects(tmp_path, capsys):
     model, file = trained_looking(image_size=(112, 112)), tmp_path / "face.onnx"
     export(model, file)

@@ -11,9 +11,8 @@ import pytest
 
 from mpsoftmax import cli
 from mpsoftmax.face.training.recipe import FaceJob
-from mpsoftmax.face.trunks.embedding import open_trunk
 from mpsoftmax.face.trunks.store import load_model
-from mpsoftmax.face.verification.models import open_model
+from mpsoftmax.face.verification.models import ModelOptions, open_model
 from tests.face.training import runs
 from tests.face.trunks.samples import relative_error, write_symbol
 
@@ -51,7 +50,7 @@ def test_a_users_trunk_picks_its_framework_learns_and_resumes(stop_and_resume, t
 @pytest.mark.parametrize("trunk", [pytest.param(TORCH, marks=SLOW), GLUON])
 def test_a_users_trunk_on_two_devices_exports(train, trunk):
     train(f"--trunk {trunk} --gpus 2 --image-size 16 20 --output run")
-    embed, size = open_trunk(Path("run"), trunk)
+    embed, size = open_model(Path("run"), trunk=trunk)
     assert size == (16, 20)
     for file in ("a.onnx", "a-symbol.json"):
         status = cli.main(["export", "run", "--trunk", trunk, "--output", file])
@@ -106,11 +105,21 @@ def test_an_mxnet_model_is_fine_tuned_and_resumes_without_its_files(stop_and_res
     assert (tuned.spec.embedding_size, tuned.spec.image_size) == (6, (16, 20))
     moved = {n for n, weight in tuned.weights.items() if (weight != first.weights[n]).any()}
     assert moved >= {"conv_weight", "act_gamma", "dense_weight", "fc1_moving_mean"}
-    embed, _ = open_trunk(Path("run"))
+    embed, _ = open_model(Path("run"))
     for file in ("a.onnx", "a-symbol.json"):
         assert cli.main(["export", "run", "--output", file]) == 0
         assert relative_error(open_model(Path(file))[0](PIXELS), embed(PIXELS)) < 1e-5
     assert [node["name"] for node in json.loads(Path(file).read_text())["nodes"]].count("fc1") == 1
+
+
+def test_fine_tuning_builds_the_models_options_into_its_trunk(stop_and_resume):
+    source = write_symbol(Path("published"))
+    options = "--pixel-range 64 192 --channel-order bgr --embedding-output dense"
+    stop_and_resume(f"--init {source} {options} --lr 0", again="")
+    expected = open_model(source, ModelOptions(embedding_output="dense"))[0]
+    scaled = PIXELS[:, ::-1] / 255 * 128 + 64
+    assert relative_error(open_model(Path("run"))[0](PIXELS), expected(scaled)) < 1e-5
+    assert "channel_order: bgr" in Path("run/config.yaml").read_text()
 
 
 @SLOW
@@ -119,5 +128,5 @@ def test_a_vit_trains_with_adamw_resumes_and_exports(stop_and_resume):
     assert stop_and_resume(flags, again="--image-size 18 27")["framework"] == "torch"
     assert cli.main(["export", "run", "--output", "a.onnx"]) == 0
     pixels = np.random.default_rng(1).integers(0, 256, (5, 3, 18, 27), np.uint8)
-    ours, exported = open_trunk(Path("run"))[0], open_model(Path("a.onnx"))[0]
+    ours, exported = open_model(Path("run"))[0], open_model(Path("a.onnx"))[0]
     assert relative_error(exported(pixels), ours(pixels)) < 1e-4

@@ -47,6 +47,20 @@ def test_the_trunk_is_found_among_whatever_else_was_saved(tmp_path, name, conten
     assert_is_the_model(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"projection.weight": torch.ones(30, 4)},
+        {"logits.weight": torch.ones(3, 4), "logits.bias": torch.ones(3)},
+        {"W": torch.ones(4, 30)},
+    ],
+)
+def test_a_classifier_under_any_name_is_left_out_and_named(tmp_path, layer):
+    torch.save(under("module.", STATE | layer), tmp_path / "a.pt")
+    assert_is_the_model(tmp_path / "a.pt")
+    assert load_model(tmp_path / "a.pt").note.startswith(f"{next(iter(layer))} in a.pt is left out")
+
+
 def test_the_old_format_safetensors_and_a_work_folder(tmp_path):
     torch.save(STATE, tmp_path / "backbone.pth", _use_new_zipfile_serialization=False)
     assert_is_the_model(tmp_path)
@@ -58,7 +72,10 @@ def test_the_old_format_safetensors_and_a_work_folder(tmp_path):
     ("content", "message"),
     [
         ({"model": STATE, "ema": dict(STATE)}, "several trunks, under '(model|ema)' and"),
-        (STATE | {"stage1.4.weight": torch.ones(1)}, "are none of iresnet18"),
+        (STATE | {"stage1.4.weight": torch.ones(1)}, "small has no place for its weight 'stage1.4"),
+        (STATE | {"last.weight": torch.ones(4, 4)}, "no place for its weight 'last.weight'"),
+        (dict(list(under("net.").items())[:-1]), r"it lacks 'net\..*', a weight of small"),
+        ({"a.weight": torch.ones(1)}, "are none of iresnet18"),
         (STATE | under("module."), "both with and without"),
         (torch.nn.Linear(2, 2), "A pickled module"),
     ],
@@ -91,7 +108,8 @@ def test_each_architecture_is_told_from_its_weights(tmp_path, name):
 def test_a_users_checkpoint_loads_into_the_trunk_that_they_name(tmp_path):
     network = own_torch.Network(4)
     network(torch.ones(2, 3, 16, 16))
-    torch.save({"state_dict": under("module.", network.state_dict())}, tmp_path / "a.pt")
+    state = network.state_dict() | {"projection.weight": torch.ones(30, 4)}
+    torch.save({"state_dict": under("module.", state)}, tmp_path / "a.pt")
     own = TrunkSpec("tests.face.trunks.own_torch:Network", 4, (16, 16))
     weights = load_model(tmp_path / "a.pt", own).weights
     assert np.array_equal(weights["fc.1.weight"], network.fc[1].weight.detach())

@@ -77,7 +77,7 @@ def test_parameters_of_another_network_are_named(tmp_path):
     del arrays["arg:act_gamma"]
     mx.nd.save(file, arrays)
     with pytest.raises(ValueError, match="lacks the weight 'act_gamma'"):
-        build_trunk(load_model(source), [mx.cpu()])
+        load_model(source)
 
 
 def test_an_old_graph_loads_without_a_word(tmp_path, capfd):

@@ -62,6 +62,20 @@ def test_scaling_is_judged_by_the_first_operators(tmp_path, scaling, expected):
     assert_embeds(write_graph(tmp_path / "a.onnx", f"{scaling} {MEANS}(z)"), expected)
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 255), (0, 1), (-1, 1), (-127.5, 127.5)])
+def test_the_first_batchnorm_shows_what_the_operators_do_not(tmp_path, low, high):
+    weight = np.random.default_rng(0).normal(size=(6, 3))
+    scaled = PIXELS / 255 * (high - low) + low
+    maps = np.einsum("oc,nchw->onhw", weight, scaled)
+    mean, variance = maps.mean((1, 2, 3)), maps.var((1, 2, 3))
+    values = {"g": [1.0] * 6, "b": [0.0] * 6, "m": mean, "v": variance}
+    body = constant("w", *weight.ravel(), shape="6, 3, 1, 1")
+    body += "".join(constant(name, *numbers) for name, numbers in values.items())
+    body += f"a = Conv(x, w) z = BatchNormalization(a, g, b, m, v) {MEANS}(z)"
+    expected = (maps.mean((2, 3)).T - mean) / np.sqrt(variance + 1e-5)
+    assert_embeds(write_graph(tmp_path / "a.onnx", body), expected)
+
+
 def test_scaling_in_a_function_with_weights_in_another_file(tmp_path):
     scale = '<domain: "local", opset_import: ["": 13]> Scale (a, c) => (b) { b = Div(a, c) }'
     path = write_graph(tmp_path / "a.onnx", f"z = local.Scale(x, c) {MEANS}(z)", functions=scale)
@@ -109,11 +123,11 @@ def test_the_embedding_among_several_outputs(tmp_path):
 
     assert_embeds(model("length", "map", "y"), CENTRED)
     assert_embeds(model("y", "feature"), abs(CENTRED))
-    assert_embeds(model("y", "z"), -CENTRED, onnx_output="z")
+    assert_embeds(model("y", "z"), -CENTRED, embedding_output="z")
     with pytest.raises(ValueError, match="may be y or z; choose with --onnx-output"):
         open_model(model("y", "z"))
     with pytest.raises(ValueError, match="no output 'w', only y, z"):
-        open_model(model("y", "z"), ModelOptions(onnx_output="w"))
+        open_model(model("y", "z"), ModelOptions(embedding_output="w"))
     with pytest.raises(ValueError, match=r"gives \(1, 3, 8, 8\), not \(batch, width\)"):
         open_model(model("map"))
 
