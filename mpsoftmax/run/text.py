@@ -14,7 +14,7 @@ def text_encoding(path: Path) -> str:
     ).best()
     if match is None:
         raise ValueError(
-            f"{path} is not text in one of UTF-8, UTF-16 and Windows-1252: repair its broken "
-            "characters or, if it is a workbook or an archive, save it as plain text"
+            f"{path} is not text that reads cleanly as UTF-8, UTF-16 or Windows-1252: repair any "
+            "broken characters, and save it (or the workbook's sheet) as plain text in UTF-8"
         )
     return match.encoding
