@@ -168,7 +168,8 @@ class _RowReader:
         if self.label is None:
             label = name.rpartition("/")[0] or "."
         else:
-            label = cells[self.label] if self.label < len(cells) else ""
+            # Exports with fields of a fixed width pad them with zero bytes.
+            label = cells[self.label].rstrip("\0") if self.label < len(cells) else ""
         lacks_label = not label or is_spreadsheet_error(label)
         if not name or "\n" in label or (lacks_label and self._needs_labels):
             lack = "no path" if not name else "no usable label"

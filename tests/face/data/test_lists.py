@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from mpsoftmax.face.data import open_dataset
@@ -185,3 +187,9 @@ def test_one_long_name_takes_no_room_from_the_others(people):
     classes = open_dataset(people / "list").classes
     assert classes.tolist() == sorted(names)
     assert classes.nbytes < 100 * len(names)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="csv refuses zero bytes")
+def test_zero_bytes_after_a_name_make_no_other_person(people):
+    (people / "list.csv").write_text("path,label\nAnn/0.png,Ann\0\nAnn/1.png,Ann\n")
+    assert open_dataset(people / "list.csv").classes.tolist() == ["Ann"]
