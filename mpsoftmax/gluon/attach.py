@@ -44,10 +44,11 @@ def results(
         outputs = store.record(outputs, row_shape, call.exchange, make_pass)
     with mx.autograd.pause():
         store.write((gradient, gradients), (values, outputs))
-        if store.monitor is not None:
+        if store.monitor is not None and xs:
+            rows = store.from_engine(call.exchange.own_rows(call.embeddings))
+            values = store.from_engine(values)
             # The -1e30 of an ignored row's `others` is no overflow.
-            finite = [a.clip(-1e9, 1e38) for a in outputs] if row_shape else outputs
-            store.monitor.note_call(xs, finite)
+            store.monitor.note_call(xs, rows, values.clip(-1e9, 1e38) if row_shape else values)
     return outputs
 
 

@@ -188,7 +188,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         if learning:
             store.begin_call()
         if store.monitor is not None and tracking and state:
-            store.monitor.remember(self._saved[state.name])
+            store.monitor.remember_margin(self._saved[state.name])
         key = store.sampling().next_key() if training else None
         rest = (key, self._margin_state(), tracking, for_scores)
         return CallSettings(self._options, dtype, recording, learning, *rest)

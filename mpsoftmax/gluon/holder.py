@@ -223,4 +223,4 @@ class ShardHolder:
 
 def squared_norm(array: Any) -> Any:
     """(1,) float32, also for a float16 array."""
-    return mx.nd.norm(array.astype("float32", copy=False)).reshape((1,)) ** 2
+    return mx.nd.norm(array.astype("float32", copy=False)).square()

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpsoftmax.gluon.buckets import Bucket, Buckets
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.holder import squared_norm
+from mpsoftmax.gluon.ndarray_ops import is_gpu
 from mpsoftmax.gluon.processes import Processes
 
 # A loaded symbol's statistics can be told from its frozen weights only by name.
@@ -27,24 +29,28 @@ class Stage(IntEnum):
     STATISTICS = 4
 
 
-class Square(NamedTuple):
-    """The squared norm of something that a step computed."""
+class Squares(NamedTuple):
+    """The squared norms of things that a step computed."""
 
     stage: Stage
-    name: str
-    value: Any  # (1,) float32
+    names: Sequence[str]
+    values: Any  # a float32 for each name
+    # Within a stage, the lowest is blamed.
+    order: Sequence[int] | None = None
 
 
-def first_nonfinite(squares: Sequence[Square], processes: Processes) -> str | None:
-    """The name of the earliest one that is not finite in any process. It waits once."""
-    found = []
-    if squares:
-        ctx = squares[0].value.context
-        values = mx.nd.concat(*(square.value.as_in_context(ctx) for square in squares), dim=0)
-        found = [squares[place] for place in np.flatnonzero(~np.isfinite(values.asnumpy()))]
+def first_nonfinite(
+    squares: Sequence[Squares], values: Sequence[np.ndarray], processes: Processes
+) -> str | None:
+    """The name of the earliest one that is not finite in any process, given their host copies."""
+    found = [
+        (stage, order[place] if order else 0, number, names[place])
+        for number, ((stage, names, _, order), host) in enumerate(zip(squares, values, strict=True))
+        for place in np.flatnonzero(~np.isfinite(host))[: None if order else 1]
+    ]
     mine = None
     if found:
-        stage, name, _ = min(found, key=lambda square: square.stage)
+        stage, *_, name = min(found)
         # The trunk's gradients are already sums over the processes.
         local = processes.size > 1 and stage != Stage.TRUNK_GRADIENT
         mine = (stage, processes.rank, f"{name} of rank {processes.rank}" if local else name)
@@ -52,49 +58,82 @@ def first_nonfinite(squares: Sequence[Square], processes: Processes) -> str | No
     return min(everyone)[2] if everyone else None
 
 
+def send_to_host(arrays: Sequence[Any]) -> Callable[[], list[np.ndarray]]:
+    """Queue one copy of these float32 vectors. The result waits for it."""
+    if not arrays:
+        return list
+    ctx, ends = arrays[0].context, np.cumsum([len(array) for array in arrays])
+    joined = mx.nd.concat(*(array.as_in_context(ctx) for array in arrays), dim=0)
+    on_host = joined.as_in_context(mx.cpu()) if is_gpu(ctx) else joined
+    return lambda: np.split(on_host.asnumpy(), ends[:-1])
+
+
 class StepMonitor:
     """What a step's forward passes computed, and the running statistics from before them."""
 
-    def __init__(self, replicated: Sequence[Any]) -> None:
-        self._squares: list[Square] = []
-        self._before: dict[Any, list[Any]] = {}
-        for parameter in replicated:
-            if not parameter._differentiable or parameter.name.endswith(_STATISTICS):
-                # Every forward pass calls `data` first. A copy taken any earlier, as at the last
-                # step, would undo a checkpoint that was loaded since.
-                parameter.data = partial(self._data, parameter, parameter.data)
+    def __init__(self, replicated: Sequence[Any], resident: bool) -> None:
+        self._watched = [p for p in replicated if not p._differentiable or _is_statistic(p)]
+        self._buckets = Buckets(_is_statistic, resident)
+        self._squares: list[Squares] = []
+        self._remembered: set[Any] = set()
+        self._before: list[tuple[Bucket, list[Any]]] = []
+        self._margins: dict[Any, Any] = {}
+        for parameter in self._watched:
+            # Every forward pass calls `data` first. A copy taken any earlier, as at the last step,
+            # would undo a checkpoint that was loaded since.
+            parameter.data = partial(self._data, parameter, parameter.data)
 
     def _data(self, parameter: Any, data: Callable[[Any], Any], ctx: Any = None) -> Any:
         array = data(ctx)
-        if mx.autograd.is_training():
-            self.remember(parameter)
+        if parameter not in self._remembered and mx.autograd.is_training():
+            self.remember_statistics()
         return array
 
-    def remember(self, parameter: Any) -> None:
-        if parameter not in self._before:
-            with mx.autograd.pause():
-                self._before[parameter] = [array * 1 for array in parameter._data]
+    def buckets(self) -> list[Bucket]:
+        """Of those not yet remembered. One with a deferred shape joins when a pass finds it."""
+        waiting = [p for p in self._watched if p._data is not None and p not in self._remembered]
+        return self._buckets.of(waiting)
 
-    def note_call(self, embeddings: Sequence[Any], losses: Sequence[Any]) -> None:
-        for x, loss in zip(embeddings, losses, strict=True):
-            self._squares += [
-                Square(Stage.EMBEDDINGS, f"the embeddings on {x.context}", squared_norm(x)),
-                Square(Stage.LOSS, f"the loss on {x.context}", squared_norm(loss)),
-            ]
+    def remember_statistics(self) -> None:
+        with mx.autograd.pause():
+            for bucket in self.buckets():
+                self._before.append((bucket, [joined.copy() for joined in bucket.values]))
+                self._remembered.update(bucket.parameters)
 
-    def squares(self) -> list[Square]:
+    def remember_margin(self, parameter: Any) -> None:
+        if parameter not in self._margins:
+            self._margins[parameter] = parameter.array * 1
+
+    def note_call(self, parts: Sequence[Any], embeddings: Any, losses: Any) -> None:
+        """`embeddings` and `losses` have the rows of all the `parts`."""
+        for stage, name, rows in (
+            (Stage.EMBEDDINGS, "the embeddings", embeddings),
+            (Stage.LOSS, "the loss", losses),
+        ):
+            names = [each for x in parts for each in [f"{name} on {x.context}"] * len(x)]
+            squares = rows.square()
+            self._squares.append(
+                Squares(stage, names, squares.sum(1) if rows.ndim > 1 else squares)
+            )
+
+    def squares(self) -> list[Squares]:
         """The calls', and the statistics': a variance can overflow while the loss stays finite."""
         squares = list(self._squares)
-        for arrays in zip(*(p._data for p in self._before if p.name.endswith(_STATISTICS))):
-            flat = [array.astype("float32", copy=False).reshape(-1) for array in arrays]
-            joined = mx.nd.concat(*flat, dim=0)
-            name = f"the running statistics on {joined.context}"
-            squares.append(Square(Stage.STATISTICS, name, squared_norm(joined)))
+        for bucket, _ in self._before:
+            for joined in bucket.values if _is_statistic(bucket.parameters[0]) else ():
+                name = f"the running statistics on {joined.arrays[0].context}"
+                squares.append(Squares(Stage.STATISTICS, [name], squared_norm(joined.read())))
         return squares
 
     def end_step(self, *, undo: bool) -> None:
         if undo:
-            for parameter, copies in self._before.items():
-                for array, copy in zip(parameter._data, copies, strict=True):
-                    array[:] = copy
-        self._squares, self._before = [], {}
+            for bucket, copies in self._before:
+                for joined, copy in zip(bucket.values, copies, strict=True):
+                    joined.write(copy)
+            for parameter, copy in self._margins.items():
+                parameter.array[:] = copy
+        self._squares, self._remembered, self._before, self._margins = [], set(), [], {}
+
+
+def _is_statistic(parameter: Any) -> bool:
+    return bool(parameter.name.endswith(_STATISTICS))

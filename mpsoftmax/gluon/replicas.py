@@ -2,145 +2,146 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
-from mpsoftmax.core.partition import as_slice, consecutive
+from mpsoftmax.gluon import across_processes
+from mpsoftmax.gluon.buckets import Bucket, Buckets
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.nonfinite import Squares, Stage
 from mpsoftmax.gluon.processes import Processes
-
-# 32 MiB: few enough messages that latency does not count, and enough to overlap with the copies.
-BUCKET_ELEMENTS = 2**23
+from mpsoftmax.gluon.replica_updater import ReplicaUpdater, Step
 
 
 class Replicas:
-    """The kvstore sums their gradients within a process, and this class across processes."""
+    """Sums, scales and applies their gradients, with a few operators for each bucket.
 
-    def __init__(self, parameters: Sequence[Any], processes: Processes) -> None:
-        self._parameters, self._processes = parameters, processes.during("allreduce_grads")
+    `resident` is for a trunk that runs outside autograd, and whose backward pass writes every
+    gradient; see also `Buckets`.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Any], updaters: Sequence[Any], processes: Processes,
+        *, compressed: bool, resident: bool,
+    ) -> None:  # fmt: skip
+        self._indices = {parameter: index for index, parameter in enumerate(parameters)}
+        self.updater = ReplicaUpdater(updaters, self._indices)
+        self._devices = len(updaters)
+        self._processes = processes.during("allreduce_grads")
+        self._compressed, self._resident = compressed, resident
+        self._buckets = Buckets(self._kind, resident)
+        self._kvstore_keys: dict[Hashable, int] = {}
         if processes.size > 1:
-            _broadcast_all(parameters, processes)
+            across_processes.broadcast_parameters(parameters, processes)
+
+    def _kind(self, parameter: Any) -> Hashable:
+        # Compression carries each key's error over to the next step, so keys must not change.
+        return parameter if self._compressed else (parameter.lr_mult, parameter.wd_mult)
 
     def _trainable(self) -> list[Any]:
-        return [p for p in self._parameters if p.grad_req != "null"]
+        return [p for p in self._indices if p.grad_req != "null"]
 
-    def fresh(self) -> list[Any]:
-        """Those that a backward pass has reached since the last step."""
-        return [p for p in self._trainable() if any(a._fresh_grad for a in p.list_data())]
+    def buckets(self) -> list[Bucket]:
+        return self._buckets.of(self._trainable())
 
-    def stale(self) -> list[str]:
-        """The copies that none has reached."""
-        copies = ((p.name, array) for p in self._trainable() for array in p.list_data())
-        return [f"{name} on {array.context}" for name, array in copies if not array._fresh_grad]
+    def _is_fresh(self, parameter: Any) -> bool:
+        """Whether a backward pass has reached any of its copies since the last step."""
+        return self._resident or any(array._fresh_grad for array in parameter._data)
+
+    def _fresh(self) -> list[Bucket]:
+        return [part for b in self.buckets() for fresh, part in b.parts(self._is_fresh) if fresh]
 
     def fill_in_for(self, idle: Collection[mx.Context]) -> None:
         """A device that had no rows adds nothing to the gradients, and takes the others' step."""
-        if not idle and self._processes.size == 1:
+        if self._resident or not any(self._processes.allgather(bool(idle))):
             return
-        fresh = set(self.fresh())
-        everyone = self._processes.allgather([p in fresh for p in self._parameters])
-        for parameter, *reached in zip(self._parameters, *everyone, strict=True):
+        trainable = self._trainable()
+        everyone = self._processes.allgather([self._is_fresh(p) for p in trainable])
+        for parameter, *reached in zip(trainable, *everyone, strict=True):
             for array in parameter.list_data() if any(reached) else ():
                 if array.context in idle and not array._fresh_grad:
                     if parameter.grad_req == "write":
                         parameter.grad(array.context)[:] = 0
                     array._fresh_grad = True
 
-    def sum_over_processes(self) -> None:
-        if self._processes.size > 1:
-            sizes = [p.list_grad()[0].size for p in self._trainable()]
+    def sum_gradients(self, kvstore: Any) -> None:
+        """Within this process through the kvstore, and then across processes."""
+        across = self._processes.size > 1
+        if not (kvstore or across):
+            return
+        # The last layers' gradients are ready first.
+        buckets = sorted(self.buckets(), key=self._first_index, reverse=True)
+        if across:
+            sizes = [[(self._indices[p], p.shape) for p in b.parameters] for b in buckets]
             self._processes.require_same({"the sizes of the trunk's gradients": sizes})
-            _sum_gradients([p.list_grad() for p in self._trainable()], self._processes)
+        vectors = [[joined.read() for joined in bucket.gradients] for bucket in buckets]
+        seen: Counter[Hashable] = Counter()
+        for bucket, copies in zip(buckets, vectors, strict=True) if kvstore else ():
+            key = index = self._first_index(bucket)
+            if len(bucket.parameters) > 1:
+                seen[kind := (copies[0].size, copies[0].dtype)] += 1
+                key = self._kvstore_key(kvstore, (kind, seen[kind]), copies)
+            if bucket.parameters[0]._grad_stype == "default":
+                kvstore.pushpull(key, copies, priority=-index)
+            else:
+                kvstore.push(key, copies, priority=-index)
+                kvstore.pull(key, copies, priority=-index, ignore_sparse=False)
+        if across:
+            across_processes.sum_gradients(vectors, self._processes)
+        for bucket, copies in zip(buckets, vectors, strict=True):
+            for joined, vector in zip(bucket.gradients, copies, strict=True):
+                joined.write(vector)
+
+    def _first_index(self, bucket: Bucket) -> int:
+        return self._indices[bucket.parameters[0]]
+
+    def _kvstore_key(self, kvstore: Any, kind: Hashable, copies: list[Any]) -> int:
+        """A kvstore never frees a key, so a later bucket of the same kind takes it over."""
+        if kind not in self._kvstore_keys:
+            key = self._kvstore_keys[kind] = len(self._indices) + len(self._kvstore_keys)
+            kvstore.broadcast(key, copies[0], [vector.copy() for vector in copies])
+        return self._kvstore_keys[kind]
+
+    def squared_norms(self) -> list[Squares]:
+        """Of the fresh gradients. A NaN spreads backwards, so the last layer is blamed first."""
+        return [
+            Squares(
+                Stage.TRUNK_GRADIENT,
+                [f"the gradient of {p.name}" for p in bucket.parameters],
+                bucket.gradients[0].squared_norms(),
+                [-self._indices[p] for p in bucket.parameters],
+            )
+            for bucket in self._fresh()
+        ]
 
     def scale_gradients(self, factor: Any) -> None:
-        gradients = [gradient for p in self.fresh() for gradient in p.list_grad()]
-        factors = {ctx: factor.as_in_context(ctx) for ctx in {g.context for g in gradients}}
-        for gradient in gradients:
-            if gradient.dtype == np.float16:
-                # The factor itself may be too small for float16.
-                gradient[:] = (gradient.astype("float32") * factors[gradient.context]).astype("f2")
-            else:
-                gradient *= factors[gradient.context].astype(gradient.dtype, copy=False)
+        factors: dict[int, Any] = {}
+        for bucket in self._fresh():
+            for device, joined in enumerate(bucket.gradients):
+                if device not in factors:
+                    factors[device] = factor.as_in_context(joined.arrays[0].context)
+                joined.scale(factors[device])
 
-    def update(self, updaters: Sequence[Any]) -> None:
-        """Step the fresh copies, with an updater for each device."""
-        slots = [
-            (index, p.list_grad(), p.list_data())
-            for index, p in enumerate(self._parameters)
-            if p.grad_req != "null"
-        ]
-        for device, updater in enumerate(updaters):
-            if fresh := [(i, g[device], w[device]) for i, g, w in slots if w[device]._fresh_grad]:
-                updater(*zip(*fresh, strict=True))
+    def steps(self) -> list[Step]:
+        """Buckets whose parameters can take one update together."""
+
+        def key(p: Any) -> Hashable:
+            fresh = everywhere if self._resident else tuple([a._fresh_grad for a in p._data])
+            return fresh, self.updater.settings(p)
+
+        everywhere = (True,) * self._devices
+        return [Step(part, k[0]) for bucket in self.buckets() for k, part in bucket.parts(key)]
+
+    def first_stale(self, steps: Sequence[Step]) -> list[str]:
+        """The first copy that no backward pass has reached, if there is one."""
+        for bucket, fresh in sorted(steps, key=lambda step: self._first_index(step.bucket)):
+            if not all(fresh):
+                first = bucket.parameters[0]
+                return [f"{first.name} on {first.list_ctx()[fresh.index(False)]}"]
+        return []
 
     def end_step(self) -> None:
-        for parameter in self._trainable():
-            for array in parameter.list_data():
+        for parameter in () if self._resident else self._trainable():
+            for array in parameter._data:
                 array._fresh_grad = False
-
-
-def _broadcast_all(parameters: Sequence[Any], processes: Processes) -> None:
-    """Copy rank 0's values to all; for a deferred shape, as soon as a forward pass finds it."""
-    processes.require_same({
-        f"replicated parameter {number}": (p.shape, np.dtype(p.dtype).name, p.grad_req)
-        for number, p in enumerate(parameters)
-    })  # fmt: skip
-    for parameter in parameters:
-        if parameter._deferred_init:
-            parameter._finish_deferred_init = partial(_finish_init, parameter, processes)
-        else:
-            _broadcast(parameter, processes)
-
-
-def _finish_init(parameter: Any, processes: Processes) -> None:
-    if parameter._deferred_init:
-        type(parameter)._finish_deferred_init(parameter)
-        _broadcast(parameter, processes.during("the trunk's first forward pass"))
-
-
-def _broadcast(parameter: Any, processes: Processes) -> None:
-    values = processes.allgather(None if processes.rank else parameter._data[0].asnumpy())[0]
-    if processes.rank:
-        with mx.autograd.pause():
-            parameter.set_data(mx.nd.array(values, dtype=values.dtype))
-
-
-def _sum_gradients(gradients: Sequence[Sequence[Any]], processes: Processes) -> None:
-    """Sum over the processes, in float32. Each parameter's copies are equal within a process."""
-    from mpi4py import MPI
-
-    # The last layers' gradients are ready first. Every copy to the host is queued before any wait.
-    buckets = list(_buckets(gradients[::-1]))
-    staged = [_flattened([copies[0] for copies in bucket]) for bucket in buckets]
-    for bucket, flat in zip(buckets, staged, strict=True):
-        summed = flat.asnumpy()
-        processes.comm.Allreduce(MPI.IN_PLACE, summed)
-        flat[:] = summed
-        for on_one_device in zip(*bucket, strict=True):
-            _unflatten(flat.as_in_context(on_one_device[0].context), on_one_device)
-
-
-def _buckets(gradients: Sequence[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
-    bucket: list[Sequence[Any]] = []
-    held = 0
-    for copies in gradients:
-        if bucket and held + copies[0].size > BUCKET_ELEMENTS:
-            yield bucket
-            bucket, held = [], 0
-        bucket.append(copies)
-        held += copies[0].size
-    if bucket:
-        yield bucket
-
-
-def _flattened(arrays: Sequence[Any]) -> Any:
-    parts = [mx.nd.reshape(array, (-1,)).astype("float32", copy=False) for array in arrays]
-    return mx.nd.concat(*parts, dim=0).as_in_context(mx.cpu())
-
-
-def _unflatten(flat: Any, arrays: Sequence[Any]) -> None:
-    for array, places in zip(arrays, consecutive(a.size for a in arrays), strict=True):
-        flat[as_slice(places)].reshape(array.shape).astype(array.dtype, copy=False).copyto(array)

@@ -12,6 +12,7 @@ from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
 from mpsoftmax.core.team import Team, raise_on_all_ranks
 from mpsoftmax.gluon.parameter import ShardParameter
+from mpsoftmax.gluon.replica_updater import ReplicaUpdater
 from mpsoftmax.gluon.updater import ShardUpdater, leaves
 
 _KIND = "trainer"
@@ -26,7 +27,7 @@ class OptimizerStates:
 
     optimizer: Any
     replicated: list[Any]
-    updaters: list[Any]
+    replicas: ReplicaUpdater
     shards: ShardUpdater
     scaler: Any
     team: Team
@@ -124,16 +125,11 @@ class OptimizerStates:
     def _replicas(self) -> dict[str, list[Any]]:
         """Each device's copy of each state array."""
         copies = defaultdict(list)
-        for name, parameter, index in self._owners():
+        for name, parameter, _ in self._owners():
             if isinstance(parameter, ShardParameter):
                 continue
-            for updater, weight in zip(self.updaters, parameter.list_data(), strict=True):
-                if index not in updater.states:
-                    updater.states[index] = self.optimizer.create_state_multi_precision(
-                        index, weight
-                    )
-                    updater.states_synced[index] = True
-                for number, leaf in enumerate(leaves(updater.states[index])):
+            for state in self.replicas.states(parameter):
+                for number, leaf in enumerate(leaves(state)):
                     copies[f"{name}.{number}"].append(leaf)
         return copies
 

@@ -160,6 +160,12 @@ class ShardStore:
         """The devices' rows as one array on the first shard's device; without any, a zero row."""
         return self.holders[0].join(parts or [mx.nd.zeros((1, *row_shape), self.contexts[0])])
 
+    def from_engine(self, array: Array) -> Any:
+        """As an NDArray on the first context."""
+        if self.holders[0].holds_ndarrays:
+            return array
+        return self.scatter(array, [(len(array), self.contexts[0])])[0]
+
     def scatter(self, array: Array, parts: Sequence[tuple[int, mx.Context]]) -> list[Any]:
         """The reverse of `to_engine`, for parts of these sizes and contexts."""
         dtype = dtype_name(array.dtype)

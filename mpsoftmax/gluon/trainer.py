@@ -11,11 +11,12 @@ from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.holder import ShardHolder, squared_norm
+from mpsoftmax.gluon.holder import ShardHolder
 from mpsoftmax.gluon.layerwise import one_momentum_correction
-from mpsoftmax.gluon.nonfinite import Square, Stage, StepMonitor, first_nonfinite
+from mpsoftmax.gluon.nonfinite import Squares, Stage, StepMonitor, first_nonfinite, send_to_host
 from mpsoftmax.gluon.parameter import ShardParameter, StatisticsParameter
 from mpsoftmax.gluon.processes import Processes
+from mpsoftmax.gluon.replica_updater import Step
 from mpsoftmax.gluon.replicas import Replicas
 from mpsoftmax.gluon.states import OptimizerStates
 from mpsoftmax.gluon.updater import ShardUpdater
@@ -35,6 +36,8 @@ class ShardedTrainer(mx.gluon.Trainer):
 
     skipped: str | None = None
     _gradient_scale: float
+    # Whether the trunk is the trainer's own to rearrange: see `Replicas`.
+    _resident = False
     # `amp.init_trainer` sets these.
     _amp_loss_scaler: Any = None
     _amp_original_scale: float
@@ -66,13 +69,16 @@ class ShardedTrainer(mx.gluon.Trainer):
         team.require_same(
             {"the optimizer": type(self._optimizer).__name__, "skip_nonfinite": skip_nonfinite}
         )
-        self._replicas = Replicas(replicated, team)
+        self._replicas = Replicas(
+            replicated, self._updaters, team, compressed=bool(compression_params),
+            resident=self._resident,
+        )  # fmt: skip
         self._new_schedule = copy(self._optimizer.lr_scheduler)
-        self._monitor = StepMonitor(replicated) if skip_nonfinite else None
+        self._monitor = StepMonitor(replicated, self._resident) if skip_nonfinite else None
         for store in self._stores:
             store.monitor = self._monitor
         self._reduced = False
-        self._squares: dict[Stage, list[Square]] = {}
+        self._squares: dict[Stage, list[Squares]] = {}
 
     def _check_exchanges(self, kvstore: Any, update_on_kvstore: bool | None) -> None:
         if update_on_kvstore:
@@ -120,8 +126,7 @@ class ShardedTrainer(mx.gluon.Trainer):
         for store in self._stores:
             store.collect_passes(for_step=True)
         self._replicas.fill_in_for({ctx for store in self._stores for ctx in store.idle()})
-        super()._allreduce_grads()
-        self._replicas.sum_over_processes()
+        self._replicas.sum_gradients(self._kvstore)
         self._reduced, self._squares = True, {}
 
     def _trainable_holders(self) -> list[ShardHolder]:
@@ -143,8 +148,9 @@ class ShardedTrainer(mx.gluon.Trainer):
             raise RuntimeError("call clip_grad_norm between allreduce_grads() and update()")
         square = mx.nd.zeros((1,), self._contexts[0])
         if shards:
-            square = team.total([square, *(s.value for s in self._measure(Stage.HEAD_GRADIENT))])
-        norm = mx.nd.add_n(square, *(s.value for s in self._measure(Stage.TRUNK_GRADIENT))).sqrt()
+            square = team.total([square, *(s.values for s in self._measure(Stage.HEAD_GRADIENT))])
+        trunk = [s.values for s in self._measure(Stage.TRUNK_GRADIENT)]
+        norm = mx.nd.concat(square, *trunk, dim=0).sum().sqrt()
         if self._amp_loss_scaler is not None:
             norm *= self._scale / self._amp_original_scale
         factor = mx.nd.minimum(max_norm / (norm + 1e-8), 1)
@@ -153,21 +159,24 @@ class ShardedTrainer(mx.gluon.Trainer):
             holder.scale_gradient(factor)
         return norm
 
-    def _measure(self, stage: Stage) -> list[Square]:
+    def _measure(self, stage: Stage) -> list[Squares]:
         """The fresh gradients' norms. They are kept, as clipping spreads a NaN to all of them."""
         if stage == Stage.HEAD_GRADIENT:
-            values = [
-                (f"the head's gradient on {holder.ctx}", self._shards.squared_norm(holder))
-                for holder in self._trainable_holders()
-                if not holder.is_stale()
+            squares = [
+                Squares(stage, [f"the head's gradient on {h.ctx}"], self._shards.squared_norm(h))
+                for h in self._trainable_holders()
+                if not h.is_stale()
             ]
         else:
-            values = [
-                (f"the gradient of {parameter.name}", squared_norm(parameter.list_grad()[0]))
-                for parameter in reversed(self._replicas.fresh())
-            ]
-        self._squares[stage] = [Square(stage, name, value) for name, value in values]
-        return self._squares[stage]
+            squares = self._replicas.squared_norms()
+        self._squares[stage] = squares
+        return squares
+
+    def _all_squares(self) -> list[Squares]:
+        squares = [] if self._monitor is None else self._monitor.squares()
+        for stage in (Stage.HEAD_GRADIENT, Stage.TRUNK_GRADIENT):
+            squares += self._squares.get(stage) or self._measure(stage)
+        return squares
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         holders, team = self._trainable_holders(), self._processes.during("the trainer's update")
@@ -176,13 +185,17 @@ class ShardedTrainer(mx.gluon.Trainer):
                 "1 / batch_size (the rows of all processes together)": self._optimizer.rescale_grad,
                 "the learning rate": self._optimizer.learning_rate,
             })  # fmt: skip
+        steps = self._replicas.steps()
         if not ignore_stale_grad:
-            self._refuse_stale(holders, team)
+            self._refuse_stale(holders, steps, team)
         self.skipped = self._find_nonfinite(team)
         if self.skipped is None:
             with one_momentum_correction(self._optimizer):
-                self._replicas.update(self._updaters)
+                self._replicas.updater.update(steps)
                 self._shards.update([holder for holder in holders if not holder.is_stale()])
+        self._end_step(holders)
+
+    def _end_step(self, holders: list[ShardHolder]) -> None:
         self._replicas.end_step()
         for holder in holders:
             holder.end_step()
@@ -192,9 +205,11 @@ class ShardedTrainer(mx.gluon.Trainer):
             self._monitor.end_step(undo=self.skipped is not None)
         self._reduced, self._squares = False, {}
 
-    def _refuse_stale(self, holders: list[ShardHolder], team: Processes) -> None:
+    def _refuse_stale(self, holders: list[ShardHolder], steps: list[Step], team: Processes) -> None:
         stale = [holder.parameters["weight"].name for holder in holders if holder.is_stale()]
-        for rank, names in enumerate(team.allgather((stale + self._replicas.stale())[:1])):
+        for rank, names in enumerate(
+            team.allgather(stale[:1] or self._replicas.first_stale(steps))
+        ):
             if names:
                 raise UserWarning(
                     f"{f'on rank {rank}: ' if team.size > 1 else ''}the gradient of {names[0]} has "
@@ -205,10 +220,8 @@ class ShardedTrainer(mx.gluon.Trainer):
     def _find_nonfinite(self, team: Processes) -> str | None:
         if self._monitor is None and self._amp_loss_scaler is None:
             return None
-        squares = [] if self._monitor is None else self._monitor.squares()
-        for stage in (Stage.HEAD_GRADIENT, Stage.TRUNK_GRADIENT):
-            squares += self._squares.get(stage) or self._measure(stage)
-        found = first_nonfinite(squares, team)
+        squares = self._all_squares()
+        found = first_nonfinite(squares, send_to_host([s.values for s in squares])(), team)
         if self._amp_loss_scaler is not None:
             # The scaler learns of an overflow only by looking at parameters' gradients.
             verdict = mx.nd.array([0 if found is None else float("inf")], mx.cpu())
@@ -227,8 +240,8 @@ class ShardedTrainer(mx.gluon.Trainer):
 
     def _states(self, doing: str) -> OptimizerStates:
         return OptimizerStates(
-            self._optimizer, self._params, self._updaters, self._shards, self._amp_loss_scaler,
-            self._processes.during(doing),
+            self._optimizer, self._params, self._replicas.updater, self._shards,
+            self._amp_loss_scaler, self._processes.during(doing),
         )  # fmt: skip
 
 

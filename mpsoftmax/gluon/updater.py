@@ -27,9 +27,9 @@ def leaves(state: Any) -> list[Any]:
     return [] if state is None else [state]
 
 
-def _map_leaves(function: Callable[[Any], Any], state: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], state: Any) -> Any:
     if isinstance(state, list | tuple):
-        return type(state)(_map_leaves(function, part) for part in state)
+        return type(state)(map_leaves(function, part) for part in state)
     return None if state is None else function(state)
 
 
@@ -131,9 +131,9 @@ class ShardUpdater:
         (rows, gradients), ops = holder.gradient(), holder.shard.ops
         for parameter in parameters:
             whole = (parameter.array, self.state(parameter))
-            whole = whole if rows is None else _map_leaves(as_rows, whole)
+            whole = whole if rows is None else map_leaves(as_rows, whole)
             weight, state = (
-                whole if rows is None else _map_leaves(lambda a: ops.take(a, rows), whole)
+                whole if rows is None else map_leaves(lambda a: ops.take(a, rows), whole)
             )
             _update(optimizer, self.indices[parameter], weight, gradients[parameter.role], state)
             if rows is not None:

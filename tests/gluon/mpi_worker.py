@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpsoftmax import AdaFace, ArcFace, ShardedEmbedding, ShardedSoftmaxHead, ShardedTrainer
-from mpsoftmax.gluon import replicas
+from mpsoftmax.gluon import buckets
 from mpsoftmax.gluon.compat import mx
 from tests.gluon.models import BATCH, CLASSES, WIDTH, HalfTrunk, Model, batch, nn, normed_trunk
 
@@ -208,7 +208,7 @@ def main():
     from tests import gpu_guard
 
     gpu_guard.install(type("Patcher", (), {"setattr": staticmethod(setattr)}))
-    replicas.BUCKET_ELEMENTS = 16
+    buckets.BUCKET_ELEMENTS = 16
     comm, folder = MPI.COMM_WORLD, Path(sys.argv[1])
     halves = Place(folder, comm, comm.rank, [range(4), range(4, 8)][comm.rank])
     uneven = Place(folder, comm, comm.rank, [range(7), range(7, 8)][comm.rank])

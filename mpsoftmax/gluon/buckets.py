@@ -1,0 +1,189 @@
+"""Works on many small arrays as one vector, since each operator costs the Python thread dearly."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mpsoftmax.core.partition import as_slice, consecutive
+from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.holder import squared_norm
+from mpsoftmax.gluon.ndarray_ops import is_gpu
+
+T = TypeVar("T")
+
+# 32 MiB: few enough messages that latency does not count, and enough to overlap with the copies.
+BUCKET_ELEMENTS = 2**23
+# Copying a larger array in and out of a vector takes longer than its own operators would.
+GPU_SMALL_ELEMENTS = 2**22
+CPU_SMALL_ELEMENTS = 2**14
+# Tensor cores need a view's first element on a 16-byte boundary.
+_ALIGNMENT = 8
+
+
+class Joined:
+    """Arrays of one type on one device. They stay where they are, and the vector is a copy."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self.arrays = list(arrays)
+        self._places = consecutive(array.size for array in arrays)
+        # What needs no copying: a lone array, or the vector that the arrays have moved into.
+        self._whole = arrays[0] if len(arrays) == 1 else None
+
+    def read(self) -> Any:
+        return self._join(*self._flat) if self._whole is None else self._whole
+
+    def copy(self) -> Any:
+        # Unlike `copy`, a product runs in order with the operators around it.
+        return self.read() if self._whole is None else self._whole * 1
+
+    def write(self, vector: Any) -> None:
+        if self._whole is None:
+            self._split(vector, out=self._flat)
+        elif vector is not self._whole:
+            vector.copyto(self._whole)
+
+    def move_in(self) -> list[Any]:
+        """New arrays that are views of one vector. The old ones are left behind."""
+        if self._whole is None:
+            self._whole = self.read()
+            self.arrays = [
+                self._whole[as_slice(places)].reshape(array.shape)
+                for array, places in zip(self.arrays, self._places, strict=True)
+            ]
+            del self._flat
+        return self.arrays
+
+    def scale(self, factor: Any) -> None:
+        """By a float32 array of one element."""
+        vector = self.read()
+        if vector.dtype == np.float16:
+            # The factor itself may be too small for float16.
+            mx.nd.cast(vector.astype("float32") * factor, dtype="float16", out=vector)
+        else:
+            vector *= factor.astype(vector.dtype, copy=False)
+        self.write(vector)
+
+    def squared_norms(self) -> Any:
+        """Each array's, in float32."""
+        first = self.arrays[0]
+        # On a CPU the operator adds one number at a time, in the array's own type.
+        precise = len(self.arrays) > 1 and first.dtype == np.float32
+        if first.stype == "default" and (precise or is_gpu(first.context)):
+            return mx.nd.multi_sum_sq(*self.arrays, num_arrays=len(self.arrays))
+        return mx.nd.concat(*map(squared_norm, self.arrays), dim=0)
+
+    @cached_property
+    def _flat(self) -> list[Any]:
+        return [array.reshape(-1) for array in self.arrays]
+
+    # A cached operator infers its shapes once, which halves the cost of a call.
+    @cached_property
+    def _join(self) -> Any:
+        parts = [mx.sym.var(f"part{number}") for number in range(len(self.arrays))]
+        return mx.nd.CachedOp(mx.sym.concat(*parts, dim=0), [("static_alloc", True)])
+
+    @cached_property
+    def _split(self) -> Any:
+        starts = tuple(places.start for places in self._places[1:])
+        return mx.nd.CachedOp(mx.sym.split_v2(mx.sym.var("all"), starts), [("static_alloc", True)])
+
+
+class Bucket:
+    """Parameters of one type, with their values and their gradients joined on each device."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self.parameters = list(parameters)
+        self.values = [Joined(arrays) for arrays in zip(*(p._data for p in parameters))]
+        self.gradients = [Joined(arrays) for arrays in zip(*(p._grad or () for p in parameters))]
+        # For each device, the optimizer's joined state, once there is one.
+        self.states: list[Any] = []
+        self._parts: list[Bucket] = []
+
+    def parts(self, key: Callable[[Any], Hashable]) -> list[tuple[Any, Bucket]]:
+        """Buckets whose parameters agree on `key`, each with its key.
+
+        Those that have once differed stay apart, so that no step has to join them anew.
+        """
+        found = []
+        for part in self._parts or [self]:
+            groups = _grouped((key(parameter), parameter) for parameter in part.parameters)
+            found += [(k, part if len(groups) == 1 else Bucket(p)) for k, p in groups.items()]
+        if len(found) > 1:
+            self._parts, self.states = [part for _, part in found], []
+        return found
+
+    def move_in(self) -> None:
+        """Give the parameters views of the vectors. Nothing else may hold their old arrays."""
+        for field, devices in (("_data", self.values), ("_grad", self.gradients)):
+            for device, joined in enumerate(devices):
+                for parameter, view in zip(self.parameters, joined.move_in(), strict=True):
+                    getattr(parameter, field)[device] = view
+
+
+class Buckets:
+    """Small, dense parameters share a bucket if they agree on `key`. The rest have one each.
+
+    With `resident`, the parameters move into their buckets, and nothing needs copying. That is only
+    for a model whose arrays no one else holds, and which never runs inference on a CPU, where
+    oneDNN would rearrange a whole vector as one layer's weight.
+    """
+
+    def __init__(self, key: Callable[[Any], Hashable], resident: bool = False) -> None:
+        self._key, self._resident = key, resident
+        self._lists: list[Any] = []
+        self._buckets: list[Bucket] = []
+
+    def of(self, parameters: Sequence[Any]) -> list[Bucket]:
+        # Gluon gives a parameter new lists on `cast`, `reset_ctx` or a change of `grad_req`.
+        lists = [arrays for p in parameters for arrays in (p._data, p._grad)]
+        if list(map(id, lists)) != list(map(id, self._lists)):
+            with mx.autograd.pause():
+                groups = _grouped((self._group(p), p) for p in parameters).values()
+                self._buckets = [Bucket(run) for g in groups for run in up_to_capacity(g, _size)]
+                for bucket in self._buckets if self._resident else ():
+                    bucket.move_in()
+            self._lists = lists
+        return self._buckets
+
+    def _group(self, parameter: Any) -> Hashable:
+        arrays, size = parameter.list_data(), _size(parameter)
+        on_gpus = all(is_gpu(array.context) for array in arrays)
+        small = size <= (GPU_SMALL_ELEMENTS if on_gpus else CPU_SMALL_ELEMENTS)
+        misaligned = self._resident and size % _ALIGNMENT
+        if not small or misaligned or parameter._grad_stype != "default":
+            return parameter
+        return arrays[0].dtype, self._key(parameter)
+
+    def __reduce__(self) -> Any:
+        """A copy makes buckets of its own."""
+        return Buckets, (self._key, self._resident)
+
+
+def up_to_capacity(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    run: list[T] = []
+    held = 0
+    for item in items:
+        if run and held + size(item) > BUCKET_ELEMENTS:
+            yield run
+            run, held = [], 0
+        run.append(item)
+        held += size(item)
+    if run:
+        yield run
+
+
+def _size(parameter: Any) -> int:
+    return math.prod(parameter.shape)
+
+
+def _grouped(pairs: Iterable[tuple[Hashable, T]]) -> dict[Hashable, list[T]]:
+    groups = defaultdict(list)
+    for key, item in pairs:
+        groups[key].append(item)
+    return groups
