@@ -20,7 +20,7 @@ import torch.distributed as dist
 from benchmarks import timing
 from benchmarks.contenders import SGD, WIDTH, InsightFace, Ours, join_one_rank_group
 from benchmarks.head import inputs, measure
-from mpsoftmax.torch import collectives
+from mpsoftmax.torch.distributed import collectives
 
 BATCH = 1024
 # By name: an eighth of the classes, and the sample rate.

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead, ShardSGD, collectives
+from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead, ShardSGD
+from mpsoftmax.torch.distributed import collectives
 
 RANKS, ROWS, WIDTH = 8, 128, 512
 

@@ -14,11 +14,12 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
-from mpsoftmax.torch import ShardAdamW, ShardedSoftmaxHead, ShardSGD, keep_sharded, state_dicts
+from mpsoftmax.torch import ShardAdamW, ShardedSoftmaxHead, ShardSGD, keep_sharded
 from mpsoftmax.torch.clip import clip_parameters, head_norm
-from mpsoftmax.torch.collectives import ranks_of
-from mpsoftmax.torch.state_tensors import ClassRange, ShardRows
-from mpsoftmax.torch.wrappers import gather, make_whole
+from mpsoftmax.torch.distributed.collectives import ranks_of
+from mpsoftmax.torch.distributed.ddp import gather, make_whole
+from mpsoftmax.torch.saving import state_dicts
+from mpsoftmax.torch.saving.state_tensors import ClassRange, ShardRows
 
 __all__ = ["ShardedHeadStrategy"]
 

@@ -62,5 +62,5 @@ def samples(monkeypatch):
 
     monkeypatch.setattr(blockwise, "draw_sample", record)
     # A CUDA graph would replay the sampler without calling it.
-    monkeypatch.setattr("mpsoftmax.torch.replay.LAUNCH_BOUND", 0)
+    monkeypatch.setattr("mpsoftmax.torch.step.graphs.LAUNCH_BOUND", 0)
     return drawn

@@ -6,8 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mpsoftmax.run import compiled, graphs
-from mpsoftmax.torch import device_checks, replay
+from mpsoftmax.run import compiled
+from mpsoftmax.run import graphs as trunk_graphs
+from mpsoftmax.torch.step import device_checks, graphs
 
 
 class Recorder(TorchDispatchMode):
@@ -69,14 +70,14 @@ def install(assign=setattr):
 
 def install_for_heads(assign=setattr):
     """A head on the native engine then replays its steps, and checks labels late, as on a GPU."""
-    assign(replay, "can_capture", lambda device: True)
+    assign(graphs, "can_capture", lambda device: True)
     assign(device_checks, "reading_waits", lambda tensor: True)
     _install_graphs(assign)
 
 
 def _install_graphs(assign):
     assign(torch.cuda, "CUDAGraph", Graph)
-    assign(replay, "capture_stream", _stream)
     assign(graphs, "capture_stream", _stream)
+    assign(trunk_graphs, "capture_stream", _stream)
     for name in ("synchronize", "graph_pool_handle"):
         assign(torch.cuda, name, lambda *arguments: None)

@@ -50,7 +50,11 @@ def test_fails_on_a_wrong_gradient(monkeypatch, capsys):
     ("target", "fault", "failed"),
     [
         ("check.torch_training.load_optimizer", lambda *_: None, "Sampling, save and load"),
-        ("torch.call_state.DeviceSamplingState.next_key_on", lambda *_: 7, "Sampling, fixed_batch"),
+        (
+            "torch.step.recompute.DeviceSamplingState.next_key_on",
+            lambda *_: 7,
+            "Sampling, fixed_batch",
+        ),
     ],
     ids=["lost momentum", "the same sample again"],
 )

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mpsoftmax.check.dense import WIDTH, Problem, dense_step, relative_error
 from mpsoftmax.core.team import Team
 from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead, ShardSGD, load_optimizer, save_optimizer
-from mpsoftmax.torch.collectives import ranks_of
+from mpsoftmax.torch.distributed.collectives import ranks_of
 
 # On a GPU, the head replays the later ones as CUDA graphs.
 STEPS = 8

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mpsoftmax.run.graphs import TrunkGraphs
-from mpsoftmax.torch.replay import can_capture
+from mpsoftmax.torch.step.graphs import can_capture
 
 # Dynamo counts each kind of block as a recompilation of one function, and by default allows 8.
 _MAX_KINDS_OF_BLOCKS = 128

@@ -55,7 +55,7 @@ class Devices:
             return Alone()
         if self.framework == "gluon":
             return mpi.world()
-        from mpsoftmax.torch.collectives import ranks_of
+        from mpsoftmax.torch.distributed.collectives import ranks_of
 
         return ranks_of(None)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mpsoftmax.torch.replay import Recording, capture_stream
+from mpsoftmax.torch.step.graphs import Recording, capture_stream
 
 # The backward pass is cut into about so many graphs. DDP averages the gradients of one while the
 # next one runs.

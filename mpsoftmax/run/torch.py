@@ -25,7 +25,7 @@ from mpsoftmax.torch import (
     load_optimizer,
     save_optimizer,
 )
-from mpsoftmax.torch.states import to_host
+from mpsoftmax.torch.saving.optimizers import to_host
 
 # Each rank keeps its own running statistics. PyTorch 2.13 renamed the switch.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters

@@ -9,13 +9,13 @@ from mpsoftmax.core.margins import (
     MagFace,
 )
 from mpsoftmax.torch.clip import clip_grad_norm_
+from mpsoftmax.torch.distributed.ddp import keep_sharded
 from mpsoftmax.torch.embedding import ShardedEmbedding
 from mpsoftmax.torch.guard import StepGuard
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.linear_loss.function import linear_cross_entropy
 from mpsoftmax.torch.optim import ShardAdamW, ShardSGD
-from mpsoftmax.torch.states import load_optimizer, save_optimizer
-from mpsoftmax.torch.wrappers import keep_sharded
+from mpsoftmax.torch.saving.optimizers import load_optimizer, save_optimizer
 
 __all__ = [
     "AdaFace",

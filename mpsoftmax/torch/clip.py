@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core.checks import real_number
-from mpsoftmax.torch import internals
+from mpsoftmax.torch import compat
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.modules import Modules
 
@@ -54,7 +54,7 @@ def clip_parameters(
             by_mesh.setdefault(getattr(p.grad, "device_mesh", None), []).append(p)
     for group in by_mesh.values():
         norm: Any = torch.nn.utils.get_total_norm([p.grad for p in group if p.grad is not None])
-        norms.append(norm.full_tensor() if internals.is_dtensor(norm) else norm)
+        norms.append(norm.full_tensor() if compat.is_dtensor(norm) else norm)
     if not norms:
         return torch.zeros(())
     total = torch.linalg.vector_norm(torch.stack([n.to(norms[0].device).float() for n in norms]))

@@ -16,11 +16,11 @@ from mpsoftmax.core.lookup import check_tied, look_up
 from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.core.passes import LookupPass
-from mpsoftmax.torch import batch, device_checks, replay
-from mpsoftmax.torch.deferred import Validity, gradient_factor
-from mpsoftmax.torch.function import refuse_second_derivative, refuse_stored_gradient
+from mpsoftmax.torch.gradient import Validity, gradient_factor
 from mpsoftmax.torch.head import ShardedSoftmaxHead
-from mpsoftmax.torch.probe import Probe
+from mpsoftmax.torch.step import device_checks, graphs, inputs
+from mpsoftmax.torch.step.function import refuse_second_derivative, refuse_stored_gradient
+from mpsoftmax.torch.step.probe import Probe
 
 # `LocalBatch.mode` of a lookup. It differs from those of the head's own calls.
 _LOOKUP_MODE = 64
@@ -76,30 +76,30 @@ class ShardedEmbedding(torch.nn.Module):
         head = self._tied_head
         learning = torch.is_grad_enabled() and head.weight.requires_grad
 
-        def describe() -> batch.LocalBatch:
-            batch.check_on_device("tokens", tokens, head.weight.device)
+        def describe() -> inputs.LocalBatch:
+            inputs.check_on_device("tokens", tokens, head.weight.device)
             checks.label_type(dtype_name(tokens.dtype), head.num_classes)
             mode = _LOOKUP_MODE + learning
-            return batch.LocalBatch(tokens.numel(), False, tokens.is_floating_point(), mode)
+            return inputs.LocalBatch(tokens.numel(), False, tokens.is_floating_point(), mode)
 
         # A lookup's size is no part of `fixed_batch`'s promise, so the hosts always agree on it.
-        whole = head._start_agreeing(describe, replay.capturing(head.weight.device))()
+        whole = head._start_agreeing(describe, graphs.capturing(head.weight.device))()
         shape = (*tokens.shape, head.in_features)
         if not any(whole.sizes):
             return head.weight.new_empty(shape, dtype=self.dtype)
         with head._ranks.failures:
-            vectors = _look_up(head, batch.widened(tokens, whole), whole, learning)
+            vectors = _look_up(head, inputs.widened(tokens, whole), whole, learning)
         return vectors.reshape(shape).to(self.dtype)
 
 
 def _look_up(
-    head: ShardedSoftmaxHead, tokens: Tensor, whole: batch.GlobalBatch, learning: bool
+    head: ShardedSoftmaxHead, tokens: Tensor, whole: inputs.GlobalBatch, learning: bool
 ) -> Tensor:
     shard, parameters = head._bound_shard(), head._own_parameters()
     deferred = head._deferred_gradient() if learning else None
     probe = deferred.new_probe() if deferred is not None and deferred.takes(parameters) else None
     exchange = head._ranks.exchange(shard.ops, whole.sizes)
-    everyone = batch.Labels(
+    everyone = inputs.Labels(
         exchange.share(tokens)[0], checks.Classes(head.num_classes, noun="token")
     )
     classes, good = everyone.on_device()

@@ -14,8 +14,8 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _NormBase
 
 from mpsoftmax.engines.tensor_ops import TensorOps
-from mpsoftmax.torch import internals
-from mpsoftmax.torch.deferred import GradientFactor
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.gradient import GradientFactor
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.modules import Modules, ModuleSet
 
@@ -149,7 +149,7 @@ class StepGuard:
 
 def _own_values(gradient: Any) -> Tensor:
     """What this rank stores of a gradient, as a plain tensor."""
-    if internals.is_dtensor(gradient):
+    if compat.is_dtensor(gradient):
         return gradient.to_local()
     if gradient.is_sparse:
         return gradient._values()

@@ -28,16 +28,17 @@ from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.team import raise_on_all_ranks, require_same
 from mpsoftmax.engines.choice import engine_name, make_shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
-from mpsoftmax.torch import batch, replay, state_dicts
-from mpsoftmax.torch.call import Call
-from mpsoftmax.torch.call_kind import REDUCTIONS, CallKinds, CallMode
-from mpsoftmax.torch.call_state import DeviceSamplingState, RecentCalls, recomputing
-from mpsoftmax.torch.collectives import OneRank, Ranks, ranks_of
-from mpsoftmax.torch.deferred import DeferredGradient
-from mpsoftmax.torch.device_checks import LaterChecks
-from mpsoftmax.torch.function import HeadFunction
-from mpsoftmax.torch.placement import Placement, refuse_dtensor
-from mpsoftmax.torch.state_tensors import Rows
+from mpsoftmax.torch.distributed.collectives import OneRank, Ranks, ranks_of
+from mpsoftmax.torch.distributed.placement import Placement, refuse_dtensor
+from mpsoftmax.torch.gradient import DeferredGradient
+from mpsoftmax.torch.saving import migrations, state_dicts
+from mpsoftmax.torch.saving.state_tensors import Rows
+from mpsoftmax.torch.step import graphs, inputs
+from mpsoftmax.torch.step.call import Call
+from mpsoftmax.torch.step.device_checks import LaterChecks
+from mpsoftmax.torch.step.function import HeadFunction
+from mpsoftmax.torch.step.kind import REDUCTIONS, CallKinds, CallMode
+from mpsoftmax.torch.step.recompute import DeviceSamplingState, RecentCalls, recomputing
 
 
 class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
@@ -141,7 +142,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self._shard: Shard | None = None
         self._deferred: Callable[[], DeferredGradient | None] | None = None
         self._rows, self._placement = Rows(self._classes, self.num_classes), Placement(self)
-        self._fixed_batches, self._recent_calls = batch.FixedBatches(), RecentCalls()
+        self._fixed_batches, self._recent_calls = inputs.FixedBatches(), RecentCalls()
         self._later_checks, self._in_users_graph = LaterChecks(), False
         self._call_kinds = CallKinds()
 
@@ -221,7 +222,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         training, device = self.training, parameters[0].device
         recording, first_run = torch.is_grad_enabled(), not recomputing()
         learning = recording and (parameters[0].requires_grad or parameters[-1].requires_grad)
-        fixed, capturing = self._fixed_batch and training, replay.capturing(device)
+        fixed, capturing = self._fixed_batch and training, graphs.capturing(device)
         mode = CallMode(
             options, device, reduction, for_scores, training, recording, learning, first_run, fixed
         )
@@ -231,7 +232,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         describe = partial(self._call_kinds.local_batch, mode, embeddings, labels)
         agreement = self._start_agreeing(describe, capturing, fixed)
         # While the hosts talk:
-        dtype, shard = batch.product_dtype(embeddings, options), self._bound_shard(parameters)
+        dtype, shard = inputs.product_dtype(embeddings, options), self._bound_shard(parameters)
         deferred = deferred if deferred is not None and deferred.takes(parameters) else None
         probe = None if deferred is None else deferred.probe_for_loss()
         whole = agreement()
@@ -269,9 +270,9 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
                 deferred.check_in_charge()
 
     def _start_agreeing(
-        self, describe: Callable[[], batch.LocalBatch], capturing: bool, fixed: bool = False
-    ) -> batch.Agreement:
-        def checked() -> batch.LocalBatch:
+        self, describe: Callable[[], inputs.LocalBatch], capturing: bool, fixed: bool = False
+    ) -> inputs.Agreement:
+        def checked() -> inputs.LocalBatch:
             self._placement.check(self)
             return describe()
 
@@ -281,7 +282,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
                     "a CUDA graph can hold only training calls of a head with fixed_batch=True"
                 )
             self._in_users_graph = True
-        start = self._fixed_batches.start_agreeing if fixed else batch.start_agreeing
+        start = self._fixed_batches.start_agreeing if fixed else inputs.start_agreeing
         return start(self._ranks, self._options, checked)
 
     def _next_key(self, device: torch.device) -> Tensor | int | None:
@@ -299,15 +300,15 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         """The `k` best classes of each row and their logits, without the margin."""
         options = self._options
 
-        def describe() -> batch.LocalBatch:
-            rows = batch.check_embeddings(embeddings, options, self.weight.device)
-            return batch.LocalBatch(rows, mode=-checked_k(k, options))
+        def describe() -> inputs.LocalBatch:
+            rows = inputs.check_embeddings(embeddings, options, self.weight.device)
+            return inputs.LocalBatch(rows, mode=-checked_k(k, options))
 
         sizes, shard = self._start_agreeing(describe, capturing=False)().sizes, self._bound_shard()
         x, shape = embeddings.reshape(-1, options.width).float(), (*embeddings.shape[:-1], k)
         if not any(sizes):
             return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape)
-        dtype = batch.product_dtype(embeddings, options)
+        dtype = inputs.product_dtype(embeddings, options)
         with self._ranks.failures, torch.autocast(x.device.type, enabled=False):
             exchange = self._ranks.exchange(shard.ops, sizes)
             classes, scores = predict([shard], exchange, options, x, k, dtype)
@@ -426,8 +427,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         return super().__getstate__() | dict.fromkeys((*fresh, "_call_kinds"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A head that was pickled by version 0.1.0 lacks these two.
-        super().__setstate__({"_fixed_batch": False, "_follows_default_group": True} | state)
+        super().__setstate__(migrations.pickled_head(state))
         self._start_afresh()
 
 

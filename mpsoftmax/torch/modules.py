@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from mpsoftmax.torch.collectives import OneRank, Ranks, ranks_of
+from mpsoftmax.torch.distributed.collectives import OneRank, Ranks, ranks_of
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 
 Modules = torch.nn.Module | Iterable[torch.nn.Module]

@@ -18,9 +18,10 @@ from mpsoftmax.core.shard import Shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.rounding import NoiseKey
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
-from mpsoftmax.torch import device_checks, replay, state_dicts
-from mpsoftmax.torch.deferred import spot_check, version_of
+from mpsoftmax.torch.gradient import spot_check, version_of
 from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.saving import state_dicts
+from mpsoftmax.torch.step import device_checks, graphs
 
 
 class _Rule(NamedTuple):
@@ -64,7 +65,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
         self._head, self._deferred = head, head._defer_gradient()
         self._deferred.state_copies = states
         self._deferred.optimizers.add(self)
-        self._replay: replay.Replay[None] = replay.Replay()
+        self._replay: graphs.Replay[None] = graphs.Replay()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy trains a copy of the head."""
@@ -149,7 +150,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
     def _apply_passes(self, queue: PassQueue, parameters: list[Tensor]) -> None:
         deferred, head, shard = self._deferred, self._head, self._head._bound_shard(parameters)
         lr = self.param_groups[0]["lr"]
-        if replay.capturing(shard.weight.device):
+        if graphs.capturing(shard.weight.device):
             self._check_capture(lr)
         rules = [self._rule(p) if p.requires_grad else None for p in parameters]
         lr = lr.detach() if isinstance(lr, Tensor) else float(lr)
@@ -159,7 +160,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
             apply(*scalars)
             return
         operand = operand_copy_of(shard)
-        arrays = [r and (r.rule, replay.addresses(*r.state, r.steps)) for r in rules]
+        arrays = [r and (r.rule, graphs.addresses(*r.state, r.steps)) for r in rules]
         self._replay(
             (deferred.backward_replay.result, operand.place, head._sampling.seed, *arrays),
             apply,
@@ -207,7 +208,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
     def _state(self, parameter: Tensor, name: str) -> Tensor:
         state = self.state[parameter]
         if name not in state:
-            if replay.capturing(parameter.device):
+            if graphs.capturing(parameter.device):
                 raise ValueError(f"take a step before capturing one, or each would zero {name}")
             state[name] = torch.zeros_like(parameter)
         return state[name]

@@ -94,7 +94,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 def test_the_half_precision_copy_is_reused_but_never_stale(write, monkeypatch):
     problem, copies = make_problem(9, 40, 16), []
-    monkeypatch.setattr("mpsoftmax.torch.replay.LAUNCH_BOUND", 0)
+    monkeypatch.setattr("mpsoftmax.torch.step.graphs.LAUNCH_BOUND", 0)
     monkeypatch.setattr(
         engine.class_rows.operand, "pre_run_hooks", [lambda *a, **k: copies.append(1)]
     )

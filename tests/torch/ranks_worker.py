@@ -12,17 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mpsoftmax.core import sharded_call
 from mpsoftmax.core.partition import consecutive
-from mpsoftmax.torch import (
-    ArcFace,
-    ShardedEmbedding,
-    ShardedSoftmaxHead,
-    ShardSGD,
-    call,
-    clip_grad_norm_,
-    collectives,
-    device_checks,
-)
+from mpsoftmax.torch import ArcFace, ShardedEmbedding, ShardedSoftmaxHead, ShardSGD, clip_grad_norm_
 from mpsoftmax.torch import head as head_module
+from mpsoftmax.torch.distributed import collectives
+from mpsoftmax.torch.step import call, device_checks
 from tests import fake_graphs
 from tests.reference import (
     MORE_SETTINGS,

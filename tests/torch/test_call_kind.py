@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 
-from mpsoftmax.torch import CosFace, ShardSGD, call_state
+from mpsoftmax.torch import CosFace, ShardSGD
+from mpsoftmax.torch.step import recompute
 from tests.reference import SETTINGS, assert_close, dense, make_problem
 from tests.torch.harness import DEVICE, make_head, on_device
 
@@ -80,7 +81,7 @@ def test_a_fixed_batch_draws_the_same_samples_inside_and_outside_a_graph(monkeyp
         head, x, y = head_in_a_loop(sample_rate=0.4, fixed_batch=True)
         optimizer, losses = ShardSGD(head, 0.1), []
         for step in range(12):
-            monkeypatch.setattr(call_state, "capturing", lambda _, now=step: now == captured_step)
+            monkeypatch.setattr(recompute, "capturing", lambda _, now=step: now == captured_step)
             losses.append(head(x, y))
             losses[-1].backward()
             optimizer.step()

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead, collectives, failures, internals
+from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead, compat
+from mpsoftmax.torch.distributed import collectives, failures
 from tests.reference import assert_close, dense, make_problem
 from tests.torch.ranks import on_ranks
 
@@ -24,7 +25,7 @@ def test_a_subgroup_after_a_group_that_not_all_belong_to():
     dist.new_group([0])
     group = dist.new_group([0, 2], timeout=timedelta(seconds=77))
     if rank != 1:
-        assert internals.timeout_of(group) == timedelta(seconds=77)
+        assert compat.timeout_of(group) == timedelta(seconds=77)
         head = ShardedSoftmaxHead(20, 8, margin=ArcFace(), process_group=group)
         head.set_weight(PROBLEM.weight)
         rows = slice(0, 4) if rank == 0 else slice(4, 6)

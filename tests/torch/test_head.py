@@ -223,7 +223,7 @@ def test_bad_input(x, y, kind, message):
 @pytest.mark.parametrize("name", ["bias", "adaface"])
 @pytest.mark.parametrize("label", [300, -(2**63), 2**40, float("nan")])
 def test_a_bad_label_on_a_gpu_raises_from_its_own_call(label, name, engine, monkeypatch):
-    monkeypatch.setattr("mpsoftmax.torch.device_checks.reading_waits", lambda _: True)
+    monkeypatch.setattr("mpsoftmax.torch.step.device_checks.reading_waits", lambda _: True)
     problem = make_problem(3, 300, 16, **SETTINGS[name])
     head = make_head(problem, engine=engine, sample_rate=0.2, **SETTINGS[name])
     before = {key: value.clone() for key, value in head.state_dict().items()}

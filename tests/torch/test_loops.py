@@ -17,7 +17,7 @@ from mpsoftmax.torch import (
     ShardAdamW,
     ShardedEmbedding,
     ShardSGD,
-    internals,
+    compat,
 )
 from tests.reference import SETTINGS, assert_close, dense, make_problem
 from tests.torch.harness import DEVICE, backward, make_head, on_device
@@ -124,7 +124,7 @@ CHANGES = {
 @pytest.mark.parametrize("on_gpu", [False, True], ids=["checked at once", "checked later"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_weights_changed_before_the_step_raise_and_stay(head, change, on_gpu, monkeypatch):
-    monkeypatch.setattr("mpsoftmax.torch.device_checks.reading_waits", lambda _: on_gpu)
+    monkeypatch.setattr("mpsoftmax.torch.step.device_checks.reading_waits", lambda _: on_gpu)
     optimizer = ShardSGD(head, 1.0, weight_decay=0.1)
     loss_of(head).backward()
     CHANGES[change](head.weight)
@@ -147,13 +147,13 @@ def test_a_weight_changed_before_the_backward_pass_raises(head):
 def test_a_hook_gets_the_gradient_and_the_step_raises(head, register):
     optimizer, seen = ShardSGD(head, 1.0), []
     handle = getattr(head.weight, register)(seen.append)
-    assert internals.has_gradient_hooks(head.weight)
+    assert compat.has_gradient_hooks(head.weight)
     loss_of(head).backward()
     assert_close(seen[0].grad if "post" in register else seen[0], GRADIENT)
     with pytest.raises(ValueError, match="have hooks"):
         optimizer.step()
     handle.remove()
-    assert not internals.has_gradient_hooks(head.weight)
+    assert not compat.has_gradient_hooks(head.weight)
 
 
 def test_functional_call_gets_an_ordinary_gradient(head):

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from mpsoftmax.torch import ArcFace, ShardSGD, failures, keep_sharded
+from mpsoftmax.torch import ArcFace, ShardSGD, keep_sharded
+from mpsoftmax.torch.distributed import failures
 from tests.torch.ranks import environment_of, join_group, on_ranks, run_ranks
 from tests.torch.wrapped import SGD, Dense, Model, my_batch, train
 

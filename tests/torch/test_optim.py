@@ -20,7 +20,7 @@ OPTIMIZERS = {
 @pytest.fixture
 def labels_checked_late(monkeypatch):
     """The CPU behaves as a GPU does."""
-    monkeypatch.setattr("mpsoftmax.torch.device_checks.reading_waits", lambda _: True)
+    monkeypatch.setattr("mpsoftmax.torch.step.device_checks.reading_waits", lambda _: True)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

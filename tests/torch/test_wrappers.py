@@ -14,10 +14,10 @@ from mpsoftmax.torch import (
     ArcFace,
     StepGuard,
     clip_grad_norm_,
-    drift,
     keep_sharded,
     save_optimizer,
 )
+from mpsoftmax.torch.distributed import drift
 from tests.torch.harness import DEVICE
 from tests.torch.ranks import join_group, my_rank, on_ranks
 from tests.torch.wrapped import Dense, Model, arrays_of, my_batch, train

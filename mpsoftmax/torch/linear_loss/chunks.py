@@ -26,7 +26,7 @@ from mpsoftmax.torch.linear_loss.labels import ROW_STEP, HostLabels, counted_fir
 from mpsoftmax.torch.linear_loss.operands import as_operands, without_padding
 from mpsoftmax.torch.linear_loss.records import Chunk, Inputs, Results, RowOrder, RowTerms, Settings
 from mpsoftmax.torch.linear_loss.smoothing import subtract_mean_logit
-from mpsoftmax.torch.replay import capturing
+from mpsoftmax.torch.step.graphs import capturing
 
 # For a chunk's exponentials. The native engine also holds its logits, in float32.
 CHUNK_BYTES = {"triton": 2**29, "native": 2**27}

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core.checks import Classes
-from mpsoftmax.torch.device_checks import DeviceCheck
 from mpsoftmax.torch.linear_loss.records import Inputs, RowOrder, RowTerms, Settings
-from mpsoftmax.torch.replay import capturing
+from mpsoftmax.torch.step.device_checks import DeviceCheck
+from mpsoftmax.torch.step.graphs import capturing
 
 # A chunk's rows are a multiple of this, which fills the products' tiles.
 ROW_STEP = 128

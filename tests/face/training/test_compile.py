@@ -39,7 +39,7 @@ def replays(monkeypatch):
     if not HAS_CUDA:
         fake_graphs.install(monkeypatch.setattr)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr("mpsoftmax.torch.replay.LAUNCH_BOUND", 0)  # Only the trunk's.
+    monkeypatch.setattr("mpsoftmax.torch.step.graphs.LAUNCH_BOUND", 0)  # Only the trunk's.
     replayed, stock = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replayed.append(g) or stock(g))
     return replayed

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mpsoftmax.core.team import Team
-from mpsoftmax.torch import internals, state_dicts
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.saving import state_dicts
 
 _SAMPLES = 64
 # Copies have the same bits, unless their ranks' processors round differently.
@@ -36,11 +37,11 @@ def _differ(a: Sequence[float], b: Sequence[float]) -> bool:
 def compare_trunks(model: torch.nn.Module, team: Team) -> None:
     """Every rank raises if the parameters outside the heads differ. It waits for the GPU."""
     shards = {id(p) for head in list(state_dicts.heads) for p in head.parameters()}
-    own = internals.ignored_by_ddp(model)
+    own = compat.ignored_by_ddp(model)
     samples = {
         name: _sample(p).to("cpu")
         for name, p in model.named_parameters()
-        if p.requires_grad and not (id(p) in shards or name in own or internals.is_dtensor(p))
+        if p.requires_grad and not (id(p) in shards or name in own or compat.is_dtensor(p))
     }
     first, *others = team.allgather({name: sample.tolist() for name, sample in samples.items()})
     for rank, theirs in enumerate(others, 1):
@@ -63,7 +64,7 @@ def differs_on_another_rank(tensors: Sequence[Tensor]) -> bool:
     kind = str([tuple(tensor.shape) for tensor in tensors])
     _comparisons[kind] += 1
     prefix = f"mpsoftmax {kind} {_comparisons[kind]}"
-    store = dist.PrefixStore(prefix, internals.store_of(dist.group.WORLD))
+    store = dist.PrefixStore(prefix, compat.store_of(dist.group.WORLD))
     # The norm shows a gradient's few large rows, which a sample would miss.
     mine = [[*_sample(t).tolist(), torch.linalg.vector_norm(t).item()] for t in tensors]
     store.set(str(dist.get_rank()), json.dumps(mine))

@@ -21,8 +21,9 @@ from torch import Tensor
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.team import Alone
-from mpsoftmax.torch import internals, replay
-from mpsoftmax.torch.failures import Failures
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.distributed.failures import Failures
+from mpsoftmax.torch.step import graphs
 
 _WAIT_SLICE = timedelta(seconds=1)
 # A thread that sleeps takes longer to wake than the hosts take to exchange a few numbers.
@@ -57,12 +58,10 @@ class _Hosts:
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        store, rank, self._size = internals.store_of(group), group.rank(), group.size()
+        store, rank, self._size = compat.store_of(group), group.rank(), group.size()
         address = dist.PrefixStore("mpsoftmax", store)
         try:
-            gloo: Any = dist.ProcessGroupGloo(
-                address, rank, self._size, internals.timeout_of(group)
-            )
+            gloo: Any = dist.ProcessGroupGloo(address, rank, self._size, compat.timeout_of(group))
         except RuntimeError as error:
             raise RuntimeError(
                 f"the head's ranks could not connect over gloo ({error}). Every rank of the group "
@@ -174,7 +173,7 @@ class Ranks:
             elif work is not None:
                 work.wait()
 
-        replay.outside_graphs(issue)
+        graphs.outside_graphs(issue)
 
 
 def _all_gather_of(group: dist.ProcessGroup) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.team import Team
-from mpsoftmax.torch.replay import capturing
+from mpsoftmax.torch.step.graphs import capturing
 
 # Odd, with well-mixed bits: the fraction of the golden ratio, as a signed integer.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64

@@ -14,9 +14,9 @@ from torch.autograd.graph import increment_version
 
 from mpsoftmax.core.passes import BackwardPass, Pass
 from mpsoftmax.core.queue import PassQueue
-from mpsoftmax.torch import internals
-from mpsoftmax.torch.probe import Probe
-from mpsoftmax.torch.replay import Replay
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.step.graphs import Replay
+from mpsoftmax.torch.step.probe import Probe
 
 # Functions that measure or bound a gradient, by the ends of their names.
 _MEASURING = ("norm", "clamp", "clip", "clamp_min", "clamp_max", "pow", "square", "dot")
@@ -93,7 +93,7 @@ class DeferredGradient:
         self.backward_replay: Replay[Any] = Replay(repeats=1, multiplies=False)
         # The graphs' results belong to one call, until a step has changed the weights.
         self.replay_in_use = False
-        internals.after_every_optimizer_step(self._note_step)
+        compat.after_every_optimizer_step(self._note_step)
 
     def follow(self, parameters: Sequence[Tensor]) -> None:
         """These replace the head's parameters. The optimizers take them, and keep their state."""
@@ -120,7 +120,7 @@ class DeferredGradient:
     def takes(self, parameters: Sequence[Tensor]) -> bool:
         """Whether a call with these parameters may defer. A hook would want the gradient."""
         for parameter, own in zip(parameters, self.parameters, strict=True):
-            if parameter is not own or internals.has_gradient_hooks(parameter):
+            if parameter is not own or compat.has_gradient_hooks(parameter):
                 return False
         return True
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mpsoftmax.torch import internals
-from mpsoftmax.torch.state_tensors import ClassRange, Rows, ShardRows, ShardSummary
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.saving.state_tensors import ClassRange, Rows, ShardRows, ShardSummary
 
 # A `ShardedSoftmaxHead`, whose module imports this one.
 Head = Any
@@ -61,7 +61,7 @@ def watch(optimizer: Optimizer) -> None:
     """Give the optimizer's state dicts the same two habits, for the shards that it trains."""
     # Accelerate's and Lightning's wrappers take their state dicts from the one inside.
     optimizer = getattr(optimizer, "optimizer", optimizer)
-    if optimizer not in _watched and internals.takes_hooks(optimizer):
+    if optimizer not in _watched and compat.takes_hooks(optimizer):
         _watched.add(optimizer)
         optimizer.register_state_dict_post_hook(_mark_states)
         optimizer.register_load_state_dict_pre_hook(_fit_states)
@@ -73,7 +73,7 @@ def watch(optimizer: Optimizer) -> None:
 
 def refuse_get_state_dict(optimizer: Optimizer) -> None:
     """It names an optimizer's parameters from the model, which lacks a Shard optimizer's proxy."""
-    if internals.inside(internals.GET_STATE_DICT):
+    if compat.inside(compat.GET_STATE_DICT):
         raise ValueError(
             f"get_state_dict cannot take a {type(optimizer).__name__}. Give that to "
             "torch.distributed.checkpoint as it is: save({'head_optimizer': optimizer, ...})"

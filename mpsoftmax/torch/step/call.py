@@ -17,18 +17,18 @@ from mpsoftmax.core.scores import scores_and_gradients
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.sharded_call import ShardedCall
 from mpsoftmax.engines.operand_copy import operand_copy_of
-from mpsoftmax.torch import batch, device_checks, replay
-from mpsoftmax.torch.call_kind import CallKind
-from mpsoftmax.torch.collectives import OneRank, Ranks
-from mpsoftmax.torch.deferred import (
+from mpsoftmax.torch.distributed.collectives import OneRank, Ranks
+from mpsoftmax.torch.distributed.delayed_total import DelayedTotal
+from mpsoftmax.torch.gradient import (
     DeferredGradient,
     Validity,
     gradient_factor,
     spot_check,
     version_of,
 )
-from mpsoftmax.torch.delayed_total import DelayedTotal
-from mpsoftmax.torch.device_checks import DeviceCheck, LaterChecks
+from mpsoftmax.torch.step import device_checks, graphs, inputs
+from mpsoftmax.torch.step.device_checks import DeviceCheck, LaterChecks
+from mpsoftmax.torch.step.kind import CallKind
 
 # Up to this many elements in the batch's embeddings, their gradient's parts wait for the backward
 # pass. That saves a collective, and holds up to 16 MiB meanwhile.
@@ -83,12 +83,12 @@ class Call:
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """The reduced loss, or this rank's (b,) losses or (b, 3) scores."""
-        inputs, deferred, replayed = (x, labels, self.key), self.deferred, False
+        arguments, deferred, replayed = (x, labels, self.key), self.deferred, False
         wants_graphs = self.kind.launch_bound and not self.in_users_graph
         if deferred is None or deferred.replay_in_use or not wants_graphs:
-            result = self._forward(*inputs)
+            result = self._forward(*arguments)
         else:
-            result = deferred.forward_replay(self._signature(), self._forward, inputs, x.device)
+            result = deferred.forward_replay(self._signature(), self._forward, arguments, x.device)
             replayed = deferred.replay_in_use = result is deferred.forward_replay.result
         value, self.outcome = result
         self.forward_pass = self.outcome.forward
@@ -107,16 +107,16 @@ class Call:
         shard, operand = self.shard, operand_copy_of(self.shard)
         # Asking for the weight's address would count as writing to it.
         weight = (version_of(shard.weight)[0], operand.check(shard.weight) and operand.place)
-        return (shard, self.kind, weight, replay.addresses(shard.bias, self.margin_state))
+        return (shard, self.kind, weight, graphs.addresses(shard.bias, self.margin_state))
 
     def _forward(self, x: Tensor, labels: Tensor, key: Any) -> tuple[Tensor, Outcome]:
         """It exchanges the batch, the shards' reports and perhaps the embeddings' gradient."""
         settings = self.kind.settings._replace(key=key, margin_state=self.margin_state)
         options, fixed = settings.options, self.kind.fixed
-        stamp = batch.fingerprint(options) if fixed else None
-        labels = batch.widened(labels, self.kind.whole)
-        embeddings, table = batch.share(self.exchange, x, labels, stamp)
-        all_labels, check, good = batch.Labels(table, options.labels), None, None
+        stamp = inputs.fingerprint(options) if fixed else None
+        labels = inputs.widened(labels, self.kind.whole)
+        embeddings, table = inputs.share(self.exchange, x, labels, stamp)
+        all_labels, check, good = inputs.Labels(table, options.labels), None, None
         if device_checks.reading_waits(table) and (self.deferred is not None or fixed):
             classes, good = all_labels.on_device()
         else:

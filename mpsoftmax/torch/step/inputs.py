@@ -15,7 +15,7 @@ from mpsoftmax.core import checks
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.team import raise_on_all_ranks, require_same
-from mpsoftmax.torch.collectives import OneRank, Ranks
+from mpsoftmax.torch.distributed.collectives import OneRank, Ranks
 
 _name_of = cache(dtype_name)
 

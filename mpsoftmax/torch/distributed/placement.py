@@ -16,9 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from mpsoftmax.torch import drift, internals, state_dicts
-from mpsoftmax.torch.collectives import Ranks
-from mpsoftmax.torch.state_dicts import Head
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.distributed import drift
+from mpsoftmax.torch.distributed.collectives import Ranks
+from mpsoftmax.torch.saving import state_dicts
+from mpsoftmax.torch.saving.state_dicts import Head
 
 # Training calls between two comparisons of what the ranks should hold alike.
 COMPARE_EVERY = 50
@@ -154,7 +156,7 @@ def _left_whole() -> str:
 
 def refuse_dtensor(value: Any) -> None:
     """FSDP2 replaces a module's parameters with these."""
-    if isinstance(value, Tensor) and internals.is_dtensor(value):
+    if isinstance(value, Tensor) and compat.is_dtensor(value):
         raise ValueError(
             "the head shards itself, and FSDP would mix up its shards: pass "
             "ignored_params=set(head.parameters()) to fully_shard, or keep the head outside"
@@ -167,7 +169,7 @@ class _UnclippableWeight(Parameter):
     @property
     def grad(self) -> Tensor | None:
         gradient = Tensor.grad.__get__(self)  # type: ignore[union-attr]
-        if gradient is None and "clip_grad" in internals.caller():
+        if gradient is None and "clip_grad" in compat.caller():
             raise ValueError(
                 "ShardSGD and ShardAdamW do not store the head's gradient, so PyTorch cannot clip "
                 "it: use mpsoftmax.torch.clip_grad_norm_(model, max_norm), or leave the head's "

@@ -3,7 +3,8 @@ import gc
 import pytest
 import torch
 
-from mpsoftmax.torch import ShardAdamW, ShardSGD, clip_grad_norm_, replay
+from mpsoftmax.torch import ShardAdamW, ShardSGD, clip_grad_norm_
+from mpsoftmax.torch.step import graphs
 from tests import fake_graphs
 from tests.reference import MORE_SETTINGS, SETTINGS, assert_close, make_problem, own_loss
 from tests.torch.harness import DEVICE, ENGINES, make_head, on_device
@@ -53,7 +54,7 @@ def train(name, kind, loss_of=LOSSES["mean"], **options):
 
 
 def assert_same_bits_without_graphs(run, replayed, monkeypatch):
-    monkeypatch.setattr(replay, "LAUNCH_BOUND", 0)
+    monkeypatch.setattr(graphs, "LAUNCH_BOUND", 0)
     for ours, expected in zip(replayed, run(), strict=True):
         assert torch.equal(ours, expected)
 

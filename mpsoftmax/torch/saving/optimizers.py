@@ -13,8 +13,9 @@ from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
 from mpsoftmax.core.team import raise_on_all_ranks
-from mpsoftmax.torch import internals, state_dicts
+from mpsoftmax.torch import compat
 from mpsoftmax.torch.modules import Modules, ModuleSet
+from mpsoftmax.torch.saving import state_dicts
 
 _KIND = "optimizer"
 # The rest of a parameter group says how this machine runs the optimizer, and is not stored.
@@ -54,7 +55,7 @@ class _States:
         self._kind = type(optimizer).__name__
         self._parameters = model.trained_by(optimizer)
         for name, parameter in self._parameters:
-            if internals.is_dtensor(parameter):
+            if compat.is_dtensor(parameter):
                 raise ValueError(
                     f"{name} is sharded by FSDP: store this optimizer with "
                     "torch.distributed.checkpoint"

@@ -10,9 +10,9 @@ from torch import Tensor
 from mpsoftmax.core.passes import BackwardPass, Gradient
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.shard import interleave
-from mpsoftmax.torch.call import Call
-from mpsoftmax.torch.deferred import version_of
-from mpsoftmax.torch.probe import Probe
+from mpsoftmax.torch.gradient import version_of
+from mpsoftmax.torch.step.call import Call
+from mpsoftmax.torch.step.probe import Probe
 
 
 def refuse_second_derivative() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mpsoftmax.torch.collectives import RankExchange
+from mpsoftmax.torch.distributed.collectives import RankExchange
 
 
 class DelayedTotal(RankExchange):

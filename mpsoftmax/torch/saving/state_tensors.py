@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core.partition import as_slice
-from mpsoftmax.torch import internals
+from mpsoftmax.torch import compat
 
 T = TypeVar("T", bound="_StateTensor")
 # Their results hold the same rows, and so are the same part.
@@ -82,9 +82,9 @@ class _StateTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with internals.without_subclasses():
+        with compat.without_subclasses():
             result = func(*args, **(kwargs or {}))
-        name, caller = getattr(func, "__name__", ""), internals.caller()
+        name, caller = getattr(func, "__name__", ""), compat.caller()
         source = next((a for a in args if isinstance(a, _StateTensor)), None)
         if source is None:
             return result
@@ -92,7 +92,7 @@ class _StateTensor(Tensor):
             source._on_saving()
         # `async_save` copies a state dict into new tensors, and `load` replaces meta tensors.
         staging = name in ("new_empty", "empty_like", "copy_") and caller.startswith(
-            internals.CHECKPOINT_MODULES
+            compat.CHECKPOINT_MODULES
         )
         if type(result) is Tensor and (staging or (name in _COPYING and source is args[0])):
             result.__class__ = type(source)
@@ -104,7 +104,7 @@ class _StateTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # `async_save` may hand the state dict to another process.
-        if internals.caller().startswith("multiprocessing."):
+        if compat.caller().startswith("multiprocessing."):
             return _rebuild, (type(self), self.plain(), self._attributes())
         self._on_saving()
         return self.plain().__reduce_ex__(protocol)
@@ -113,7 +113,7 @@ class _StateTensor(Tensor):
         return repr(self.plain())
 
     def size(self, *dim: Any, **named: Any) -> Any:
-        if internals.caller().startswith(internals.LOAD_PLANNER):
+        if compat.caller().startswith(compat.LOAD_PLANNER):
             return self._size_in_checkpoint()
         return self.plain().size(*dim, **named)
 

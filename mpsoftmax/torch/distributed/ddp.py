@@ -12,10 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mpsoftmax.core.partition import as_slice, blocks_of, shard_ranges
 from mpsoftmax.core.team import require_same
-from mpsoftmax.torch import internals
-from mpsoftmax.torch.collectives import OneRank, backends_of, ranks_of
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.distributed.collectives import OneRank, backends_of, ranks_of
 from mpsoftmax.torch.head import ShardedSoftmaxHead
-from mpsoftmax.torch.state_tensors import ShardRows
+from mpsoftmax.torch.saving.state_tensors import ShardRows
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _BLOCK_ELEMENTS = 2**24
@@ -43,7 +43,7 @@ def keep_sharded(model: Model) -> Model:
             tensors = [*head.named_parameters(prefix), *head.named_buffers(prefix)]
             names += [name for name, _ in tensors]
         head._placement.model = weakref.ref(model)
-    internals.make_ddp_ignore(model, names)
+    compat.make_ddp_ignore(model, names)
     return model
 
 

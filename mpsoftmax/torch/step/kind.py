@@ -12,7 +12,7 @@ from mpsoftmax.core.options import Options
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.sharded_call import CallSettings
 from mpsoftmax.engines.native import NativeEngine
-from mpsoftmax.torch import batch, replay
+from mpsoftmax.torch.step import graphs, inputs
 
 REDUCTIONS = ("mean", "sum", "none")
 # The native engine keeps a GPU busy for so many times as long as the Triton engine.
@@ -37,7 +37,7 @@ class CallMode(NamedTuple):
 class CallKind(NamedTuple):
     """Calls of one kind launch the same kernels."""
 
-    whole: batch.GlobalBatch
+    whole: inputs.GlobalBatch
     settings: CallSettings  # without the sample's key and the margin's state
     reduction: str
     fixed: bool
@@ -56,14 +56,14 @@ class CallKinds:
         self._last_batch: tuple[Any, Any] = (None, None)
         self._last_kind: tuple[Any, Any] = (None, None)
 
-    def local_batch(self, mode: CallMode, embeddings: Tensor, labels: Tensor) -> batch.LocalBatch:
+    def local_batch(self, mode: CallMode, embeddings: Tensor, labels: Tensor) -> inputs.LocalBatch:
         """It raises if the inputs do not fit the head."""
         causes = (mode, _layout(embeddings), _layout(labels))
         if causes != self._last_batch[0]:
             self._last_batch = (causes, _local_batch(mode, embeddings, labels))
         return self._last_batch[1]
 
-    def kind(self, mode: CallMode, whole: batch.GlobalBatch, dtype: str, shard: Shard) -> CallKind:
+    def kind(self, mode: CallMode, whole: inputs.GlobalBatch, dtype: str, shard: Shard) -> CallKind:
         """`dtype` is that of the products' operands."""
         causes = (mode, whole, dtype, shard.weight.numel(), isinstance(shard.engine, NativeEngine))
         if causes != self._last_kind[0]:
@@ -78,18 +78,18 @@ def _layout(tensor: Any) -> Any:
     return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
 
 
-def _local_batch(mode: CallMode, embeddings: Tensor, labels: Tensor) -> batch.LocalBatch:
+def _local_batch(mode: CallMode, embeddings: Tensor, labels: Tensor) -> inputs.LocalBatch:
     checks.one_of("reduction", mode.reduction, REDUCTIONS)
-    rows = batch.check_embeddings(embeddings, mode.options, mode.device)
-    batch.check_labels(labels, embeddings, mode.options)
+    rows = inputs.check_embeddings(embeddings, mode.options, mode.device)
+    inputs.check_labels(labels, embeddings, mode.options)
     result = len(REDUCTIONS) if mode.for_scores else REDUCTIONS.index(mode.reduction)
     code = mode.training + 2 * mode.recording + 4 * mode.learning + 8 * result
     wants_gradient = mode.recording and embeddings.requires_grad
-    return batch.LocalBatch(rows, wants_gradient, labels.is_floating_point(), code)
+    return inputs.LocalBatch(rows, wants_gradient, labels.is_floating_point(), code)
 
 
 def _kind(
-    mode: CallMode, whole: batch.GlobalBatch, dtype: str, weights: int, native: bool
+    mode: CallMode, whole: inputs.GlobalBatch, dtype: str, weights: int, native: bool
 ) -> CallKind:
     options = mode.options
     settings = CallSettings(
@@ -105,6 +105,6 @@ def _kind(
     work = used * sum(whole.sizes) * max(1, 512 / options.width)
     work *= _NATIVE_SLOWDOWN if native else 1
     # Graphs hold on to their workspace, against a memory budget.
-    usable = replay.can_capture(mode.device) and options.memory_budget is None
-    launch_bound = usable and work <= replay.LAUNCH_BOUND
+    usable = graphs.can_capture(mode.device) and options.memory_budget is None
+    launch_bound = usable and work <= graphs.LAUNCH_BOUND
     return CallKind(whole, settings, mode.reduction, mode.fixed, launch_bound)

@@ -1,0 +1,1 @@
+"""State dicts, optimizer states, and the files of earlier releases."""
