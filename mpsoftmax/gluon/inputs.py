@@ -23,7 +23,9 @@ def contexts_of(ctx: Any) -> list[mx.Context]:
     return contexts
 
 
-def per_device(name: str, value: Any, contexts: Sequence[mx.Context]) -> list[Any]:
+def per_device(
+    name: str, value: Any, contexts: Sequence[mx.Context], *, or_numpy: bool = False
+) -> list[Any]:
     parts = list(value) if isinstance(value, list | tuple) else [value]
     if len(parts) != len(contexts):
         raise ValueError(
@@ -31,6 +33,8 @@ def per_device(name: str, value: Any, contexts: Sequence[mx.Context]) -> list[An
             f"not {len(parts)}"
         )
     for number, (part, ctx) in enumerate(zip(parts, contexts, strict=True)):
+        if or_numpy and isinstance(part, np.ndarray):
+            continue
         if not isinstance(part, mx.nd.NDArray):
             raise TypeError(f"{name}[{number}] must be an NDArray, not {type(part).__name__}")
         if part.context != ctx:
@@ -49,8 +53,8 @@ def embedding_parts(value: Any, contexts: Sequence[mx.Context], options: Options
 def host_labels(
     value: Any, embeddings: list[Any], contexts: Sequence[mx.Context], options: Options
 ) -> np.ndarray:
-    """The batch's checked int64 labels. This is a step's one wait for the devices."""
-    parts = per_device("labels", value, contexts)
+    """The batch's checked int64 labels. Unless they are NumPy's, this waits for the devices."""
+    parts = per_device("labels", value, contexts, or_numpy=True)
     for part, x in zip(parts, embeddings, strict=True):
         checks.label_shape(part.shape, x.shape)
     return host_classes(parts, options.labels)
@@ -64,7 +68,18 @@ def host_classes(parts: list[Any], classes: checks.Classes) -> np.ndarray:
     for name in names:
         checks.label_type(name, classes.number)
     wide = "float64" if any(name.startswith("float") for name in names) else "int64"
-    flat = [part.reshape((-1,)).astype(wide, copy=False).as_in_context(mx.cpu()) for part in parts]
-    values = (mx.nd.concat(*flat, dim=0) if len(flat) > 1 else flat[0]).asnumpy()
+    if any(isinstance(part, np.ndarray) for part in parts):
+        hosts = [part if isinstance(part, np.ndarray) else part.asnumpy() for part in parts]
+        values = np.concatenate(hosts, axis=None, dtype=wide)
+    else:
+        values = _joined_on_host(parts, wide if len(names) > 1 else None).astype(wide)
     classes.check(values)
     return values.astype(np.int64)
+
+
+def _joined_on_host(parts: list[Any], dtype: str | None) -> np.ndarray:
+    flat = [part if part.ndim == 1 else part.reshape(-1) for part in parts]
+    if len(flat) == 1:
+        return flat[0].asnumpy()
+    flat = [part if dtype is None else part.astype(dtype) for part in flat]
+    return mx.nd.concat(*(part.as_in_context(mx.cpu()) for part in flat), dim=0).asnumpy()

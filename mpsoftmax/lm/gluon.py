@@ -141,12 +141,10 @@ class Learner(GluonLearner):
     ) -> tuple[list[Any], list[list[Any]]]:
         """Each context's (time, streams) losses, and its LSTM state after them."""
         inputs, targets = (
-            [
-                mx.nd.array(array[batch.times, streams], ctx, "int64")
-                for streams, ctx in self._streams
-            ]
+            [array[batch.times, streams] for streams, _ in self._streams]
             for array in (batch.split.inputs, batch.split.targets)
         )
+        inputs = [mx.nd.array(part, ctx, "int64") for part, ctx in zip(inputs, self.ctx)]
         outputs, after, *_ = zip(*map(self.trunk, self._look_up(inputs), states))
         return self.head(outputs, targets), [[part.detach() for part in state] for state in after]
 

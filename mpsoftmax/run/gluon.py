@@ -3,17 +3,18 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mpsoftmax import ShardedTrainer
 from mpsoftmax.gluon.adamw import AdamW
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.parameter import ShardParameter
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
+from mpsoftmax.run.gluon_trainer import JobTrainer
 from mpsoftmax.run.job import Outcome
 from mpsoftmax.run.loss_scale import LossScale
 from mpsoftmax.run.state import TrunkState, step_seed
@@ -39,9 +40,15 @@ def _contexts(devices: Devices) -> list[Any]:
 
 
 class GluonLearner:
-    """A subclass builds its trunk and head on `ctx`, calls `train`, and supplies `losses`."""
+    """A subclass builds its trunk and head on `ctx`, calls `train`, and supplies `losses`.
+
+    A step's update needs its norms on the host. It is left unfinished until the next batch is on
+    its way, or until something asks for the model.
+    """
 
     clips_head = False
+    # Whether the subclass runs the trunk's backward pass itself, outside autograd.
+    binds_trunk = False
 
     def __init__(self, config: RunConfig, devices: Devices) -> None:
         self._config, self._devices = config, devices
@@ -51,29 +58,45 @@ class GluonLearner:
         # Recurrent state: for each context, an array with its rows of the batch on axis 0.
         self.carried: dict[str, list[Any]] = {}
         self._steps, self._loss_scale = 0, LossScale()
+        self._unfinished: Callable[[], Outcome] | None = None
         if config.deterministic:
             os.environ.update(MXNET_CUDNN_AUTOTUNE_DEFAULT="0", MXNET_ENFORCE_DETERMINISM="1")
 
     def train(self, trunk: Any, head: Any, dropout: bool = False) -> None:
-        self.trunk, self.head, self._dropout, config = trunk, head, dropout, self._config
-        self._accumulating = []
-        if config.accumulate > 1:
-            for block in (trunk, head):
-                parameters = block.collect_params().values()
-                self._accumulating += [p for p in parameters if p.grad_req != "null"]
-        for parameter in self._accumulating:
-            parameter.grad_req = "add"
+        self._trunk, self._head, self._dropout, config = trunk, head, dropout, self._config
+        self._accumulating = mx.gluon.ParameterDict()
+        for block in (trunk, head) if config.accumulate > 1 else ():
+            parameters = block.collect_params().items()
+            self._accumulating.update({name: p for name, p in parameters if p.grad_req != "null"})
+        self._accumulating.setattr("grad_req", "add")
         settings = {"learning_rate": config.lr, "wd": config.weight_decay}
         settings["multi_precision"] = self.precision == "float16"
         if config.optimizer == "adamw":
             optimizer = AdamW(**settings)
         else:
             optimizer = mx.optimizer.SGD(momentum=config.momentum, **settings)
-        self._trainer = ShardedTrainer([trunk, head], optimizer, skip_nonfinite=True)
+        self._trainer = JobTrainer([trunk, head], optimizer, resident=self.binds_trunk)
+
+    @property
+    def trunk(self) -> Any:
+        self._finish_step()
+        return self._trunk
+
+    @property
+    def head(self) -> Any:
+        self._finish_step()
+        return self._head
+
+    def send(self, batch: Any) -> Any:
+        """Starts a batch's way to the devices, and returns what `losses` gets."""
+        return batch
 
     def losses(self, batch: Any) -> list[Any]:
         """Each context's per-sample losses. Autograd is recording."""
         raise NotImplementedError
+
+    def backward(self, losses: list[Any]) -> None:
+        mx.autograd.backward(losses)
 
     def samples(self, batch: Any) -> int:
         """How many losses the batch has over all processes."""
@@ -84,37 +107,48 @@ class GluonLearner:
         return [mx.nd.array(part, context, array.dtype) for part, context in zip(parts, self.ctx)]
 
     def step(self, batches: Sequence[Any], lr: float) -> Callable[[], Outcome]:
+        sent = [self.send(batch) for batch in batches]
+        self._finish_step()
         if self._dropout:
             mx.random.seed(step_seed(self._config.seed, self._steps, self._devices.rank))
         self._steps += 1
-        sums, samples, trainer = [], sum(map(self.samples, batches)), self._trainer
+        losses, samples, trainer = [], sum(map(self.samples, batches)), self._trainer
         scale = self._loss_scale.factor
-        for batch in batches:
+        trainer.remember_statistics()
+        for batch in sent:
             with mx.autograd.record():
-                losses = self.losses(batch)
-                scaled = losses if scale == 1 else [loss * scale for loss in losses]
-            mx.autograd.backward(scaled)
-            sums += [loss.astype("float32", copy=False).sum() for loss in losses]
+                of_batch = self.losses(batch)
+                scaled = of_batch if scale == 1 else [loss * scale for loss in of_batch]
+            self.backward(scaled)
+            losses += of_batch
         trainer.set_learning_rate(lr)
-        trainer.allreduce_grads()
-        if self._config.clip_norm is not None:
-            trainer.clip_grad_norm(self._config.clip_norm * samples * scale, shards=self.clips_head)
-        trainer.update(samples * scale)
-        for parameter in self._accumulating:
-            parameter.zero_grad()
-        skipped = trainer.skipped
+        update = trainer.begin_step(
+            losses, samples * scale, self._config.clip_norm, self.clips_head
+        )
+
+        @cache
+        def outcome() -> Outcome:
+            self._unfinished = None
+            loss = update() / samples
+            sent.clear()  # Only now are the devices sure to be done with the host's memory.
+            self._end_step(skipped=trainer.skipped is not None)
+            return Outcome(loss, trainer.skipped)
+
+        self._unfinished = outcome
+        return outcome
+
+    def _finish_step(self) -> None:
+        if self._unfinished is not None:
+            self._unfinished()
+
+    def _end_step(self, skipped: bool) -> None:
+        self._accumulating.zero_grad()
         if self.precision == "float16":
-            self._loss_scale.update(overflowed=skipped is not None)
-        if skipped is not None:
+            self._loss_scale.update(overflowed=skipped)
+        if skipped:
             self._set_carried(
                 {name: np.nan_to_num(a, True, 0, 0, 0) for name, a in self._host_carried().items()}
             )
-
-        def outcome() -> Outcome:
-            mine = sum(float(total.asscalar()) for total in sums)
-            return Outcome(sum(self._devices.team.allgather(mine)) / samples, skipped)
-
-        return outcome
 
     def save(self, directory: Path) -> None:
         self.head.save(directory / "head")
