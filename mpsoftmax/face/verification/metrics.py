@@ -9,10 +9,32 @@ THRESHOLDS = np.arange(0, 4, 0.01)
 def fold_accuracies(distances: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each consecutive fold's accuracy, and the threshold that the other folds chose for it."""
     folds = np.array_split(np.arange(len(same)), FOLDS)
-    correct = np.stack([_count_correct(distances[fold], same[fold]) for fold in folds])
+    # By kind of pair, fold and threshold; and by kind and fold.
+    correct = np.stack([_count_correct(distances[fold], same[fold]) for fold in folds], axis=1)
+    sizes = np.array([[np.count_nonzero(kind[fold]) for fold in folds] for kind in (same, ~same)])
+    if is_unbalanced(same):
+        return _weighing_kinds_alike(correct, sizes)
+    correct = correct.sum(axis=0)
     chosen = (correct.sum(axis=0) - correct).argmax(axis=1)  # The lowest, on a tie.
-    sizes = np.array([len(fold) for fold in folds])
-    return correct[np.arange(FOLDS), chosen] / sizes, THRESHOLDS[chosen]
+    return correct[np.arange(FOLDS), chosen] / sizes.sum(axis=0), THRESHOLDS[chosen]
+
+
+def is_unbalanced(same: np.ndarray) -> bool:
+    """Whether there are both kinds of pair, and more of one."""
+    return 2 * np.count_nonzero(same) not in (0, len(same), 2 * len(same))
+
+
+def _weighing_kinds_alike(correct: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Accuracy is the mean of the two kinds' rates, or calling every pair the usual kind wins."""
+    other_correct = correct.sum(axis=1, keepdims=True) - correct
+    other_sizes = sizes.sum(axis=1, keepdims=True) - sizes
+    # The sum of the rates times both denominators, so that ties are exact.
+    chosen = (other_correct * other_sizes[::-1, :, None]).sum(axis=0).argmax(axis=1)
+    hits = correct[:, np.arange(FOLDS), chosen]
+    # A kind with too few pairs for every fold has its overall rate in those that lack it.
+    overall = hits.sum(axis=1, keepdims=True) / sizes.sum(axis=1, keepdims=True)
+    rates = np.where(sizes > 0, hits / sizes.clip(min=1), overall)
+    return rates.mean(axis=0), THRESHOLDS[chosen]
 
 
 def needs_dealing(same: np.ndarray) -> bool:
@@ -76,7 +98,7 @@ def balanced_accuracy(distances: np.ndarray, same: np.ndarray) -> float:
 
 def _count_correct(distances: np.ndarray, same: np.ndarray) -> np.ndarray:
     rejected = np.count_nonzero(~same) - _count_below(distances[~same], THRESHOLDS)
-    return _count_below(distances[same], THRESHOLDS) + rejected
+    return np.stack([_count_below(distances[same], THRESHOLDS), rejected])
 
 
 def _count_below(distances: np.ndarray, thresholds: np.ndarray) -> np.ndarray:

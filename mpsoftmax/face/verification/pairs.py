@@ -8,7 +8,7 @@ import numpy as np
 
 from mpsoftmax.face.data.decode import ImageSource
 from mpsoftmax.face.verification.bin_file import read_bin
-from mpsoftmax.face.verification.metrics import FOLDS, needs_dealing
+from mpsoftmax.face.verification.metrics import FOLDS, is_unbalanced, needs_dealing
 from mpsoftmax.face.verification.pair_list import read_pair_list
 
 
@@ -42,5 +42,11 @@ def read_pairs(file: str | Path, images: str | Path | None = None, flag: str = "
         f"in the order of {file.name}, a fold would hold only one kind of pair, "
         f"so each kind is dealt out to the {FOLDS} folds in turn"
     )
-    notes = (dealt,) if needs_dealing(np.array(same)) else ()
-    return Pairs(list(name_of), list(name_of.values()), indices, np.array(same), notes)
+    weighed = (
+        f"{sum(same):,} of the {len(same):,} pairs of {file.name} show one person, "
+        "so the accuracy is the mean over the two kinds of pair"
+    )
+    kinds = np.array(same)
+    notes: tuple[str, ...] = (dealt,) if needs_dealing(kinds) else ()
+    notes += (weighed,) if is_unbalanced(kinds) else ()
+    return Pairs(list(name_of), list(name_of.values()), indices, kinds, notes)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 from mpsoftmax.cli import main
 from mpsoftmax.face.verification.models import ModelOptions, open_model
+from mpsoftmax.face.verification.onnx_model import onnxruntime  # With its telemetry off.
 from tests.face.trunks.samples import relative_error
 from tests.face.verification.graphs import MEANS, constant, write_graph
 

@@ -74,10 +74,14 @@ def test_pairs_sorted_by_kind_are_dealt_out_to_the_folds(matches, others):
     distances = np.random.default_rng(0).normal(np.where(same, 1.0, 1.1), 0.4)
     fold_of, scores = np.arange(len(same)) % 10, []
     correct = (distances < np.arange(0, 4, 0.01)[:, None]) == same
+
+    def balanced(pairs):
+        return (correct[:, pairs & same].mean(1) + correct[:, pairs & ~same].mean(1)) / 2
+
     for fold in range(10):
         assert len(set(same[fold_of == fold])) == 2
-        best = correct[:, fold_of != fold].sum(1).argmax()
-        scores.append(correct[best, fold_of == fold].mean())
+        best = balanced(fold_of != fold).round(12).argmax()
+        scores.append(balanced(fold_of == fold)[best])
     assert Report(distances, same).accuracy == pytest.approx(np.mean(scores), rel=1e-12)
 
 
