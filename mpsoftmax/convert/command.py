@@ -1,17 +1,19 @@
 """`mpsoftmax convert`."""
 
 import argparse
-import shutil
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
-from mpsoftmax.convert.labels import LABEL_MAP, find_head, label_file, labels_beside, read_labels
+from mpsoftmax.convert.labels import find_head, labels_beside, names_of
 from mpsoftmax.convert.sources import Tables, bias_file, open_source
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Table
-from mpsoftmax.run.files import replacing
+from mpsoftmax.run.class_names import ClassNames
+from mpsoftmax.run.files import existing, refuse_own_input, replacing_all
+from mpsoftmax.run.folder import LABEL_MAP
+
+_MANIFEST = "head.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,54 +42,54 @@ def run(args: argparse.Namespace) -> int:
     dense = destination.suffix == ".npy"
     if destination.suffix in (".npz", ".pt", ".pth", ".params", ".safetensors"):
         raise ValueError(f"cannot write a {destination.suffix} file: give a folder or a .npy file")
-    labels = labels_beside(destination) if dense else destination / LABEL_MAP
-    outputs = (destination, bias_file(destination)) if dense else (destination / "head.json",)
-    for file in (*outputs, labels):
-        if file.exists() and not args.overwrite:
-            raise ValueError(f"{file} exists; pass --overwrite to replace it")
+    if dense:
+        folder, main, labels = destination.parent, destination.name, labels_beside(destination)
+        old = outputs = [destination, bias_file(destination), labels]
+    else:
+        folder, main, labels = destination, _MANIFEST, destination / LABEL_MAP
+        old = [*checkpoint.files_of(destination, "head"), labels]
+        outputs = [destination / main, labels]
     source = args.source.expanduser()
+    head = find_head(source)
+    inputs = [head / _MANIFEST] if head else [source, *_companions(source)]
+    refuse_own_input(inputs, old, "choose another destination")
+    if not args.overwrite and (taken := existing(folder, main, outputs)):
+        raise ValueError(f"{taken} exists; pass --overwrite to replace it")
     tables = open_source(source, args.classes, args.weight)
     classes, *centers, width = tables["weight"].shape
-    names = _label_map(source, classes)
-    (_write_dense if dense else _write_head)(tables, destination)
-    if names is None:
-        labels.unlink(missing_ok=True)
-    else:
-        with replacing(labels) as partial:
-            partial.write_bytes(names)
+    names = names_of(head, classes) if head else _names_beside(source, classes)
+    is_new = not folder.exists()
+    try:
+        with replacing_all(folder, main, old) as draft:
+            if dense:
+                _write_dense(tables, draft / main)
+            else:
+                checkpoint.save(draft, "head", tables)
+            if names:  # So that --init-head can still match rows by name.
+                names.save(draft / labels.name)
+    finally:
+        if is_new and folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
     extras = [f"{count} sub-centres" for count in centers] + ["a bias"] * ("bias" in tables)
     more = f", with {' and '.join(extras)}," if extras else ""
-    print(f"Wrote {classes:,} classes of width {width}{more} to {destination}")
+    origin = f" from {head}" if head not in (None, source) else ""
+    print(f"Wrote {classes:,} classes of width {width}{more}{origin} to {destination}")
     return 0
 
 
-def _label_map(source: Path, classes: int) -> bytes | None:
-    """It goes along with the weights, so that `--init-head` can still match rows by name."""
-    head = find_head(source)
-    file = label_file(head) if head else labels_beside(source) if source.is_file() else None
-    if file is None or not file.is_file():
-        return None
-    read_labels(file, classes)
-    return file.read_bytes()
+def _companions(source: Path) -> list[Path]:
+    return [bias_file(source), labels_beside(source)] if source.suffix == ".npy" else []
 
 
-def _write_head(tables: Tables, folder: Path) -> None:
-    existed = folder.exists()
-    try:
-        checkpoint.save(folder, "head", tables)
-    except BaseException:
-        if not existed:
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
+def _names_beside(source: Path, classes: int) -> ClassNames | None:
+    is_named = source.is_file() and labels_beside(source).is_file()
+    return ClassNames.read(labels_beside(source), classes) if is_named else None
 
 
 def _write_dense(tables: Tables, file: Path) -> None:
-    with ExitStack() as stack:
-        for name, path in (("weight", file), ("bias", bias_file(file))):
-            if name in tables:
-                _write_array(tables[name], stack.enter_context(replacing(path)))
-    if "bias" not in tables:
-        bias_file(file).unlink(missing_ok=True)
+    for name, path in (("weight", file), ("bias", bias_file(file))):
+        if name in tables:
+            _write_array(tables[name], path)
 
 
 def _write_array(table: Table, file: Path) -> None:

@@ -62,21 +62,26 @@ def save(
         _sync_directory(folder)
         os.replace(folder / f"{stem}.tmp", folder / f"{kind}.json")
         _sync_directory(folder)
-        ours = re.compile(rf"{kind}-[0-9a-f]{{8}}(-\d+-\d+\.safetensors|\.tmp)")
-        for path in folder.iterdir():
-            if ours.fullmatch(path.name) and not path.name.startswith(stem):
+        for path in files_of(folder, kind):
+            if not path.name.startswith((stem, f"{kind}.json")):
                 path.unlink()
 
     shapes = team.allgather({name: table.shape for name, table in tables.items()})
     try:
         written = raise_on_all_ranks(team, lambda: _write_files(folder, mine, tables))
-    except OSError:
+    except BaseException:
         # A full disk stays full unless the unfinished files go.
         for path in folder.glob(f"{mine}-*.safetensors"):
             path.unlink()
         raise
     files = [entry for entries in team.allgather(written) for entry in entries]
     raise_on_all_ranks(team, lambda: commit(files) if team.rank == 0 else None)
+
+
+def files_of(folder: Path, kind: str) -> list[Path]:
+    """The manifest, and all else that saves of this kind have written into `folder`."""
+    ours = re.compile(rf"{kind}(\.json|-[0-9a-f]{{8}}(-\d+-\d+\.safetensors|\.tmp))")
+    return sorted(path for path in folder.glob(f"{kind}*") if ours.fullmatch(path.name))
 
 
 def _checksum(manifest: dict[str, Any]) -> int:

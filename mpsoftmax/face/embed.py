@@ -15,7 +15,7 @@ from mpsoftmax.face.data.dataset import Dataset
 from mpsoftmax.face.data.sweep import SOURCE_HELP, add_source_options, open_source
 from mpsoftmax.face.verification.batches import decoded_batches, embed_images, normalised
 from mpsoftmax.face.verification.models import add_model_arguments, open_named_model
-from mpsoftmax.run.files import replacing
+from mpsoftmax.run.files import existing, refuse_own_input, replacing_all
 
 _EMBEDDINGS, _INDEX = "embeddings.npy", "index.csv"
 # Spreadsheets skip leading spaces, and some take the full-width signs too. -1 is only a number.
@@ -35,9 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     output = args.output.expanduser()
-    for file in (output / _EMBEDDINGS, output / _INDEX):
-        if file.exists() and not args.overwrite:
-            raise ValueError(f"{file} already exists; pass --overwrite to replace it")
+    files = (output / _EMBEDDINGS, output / _INDEX)
+    refuse_own_input([Path(args.path).expanduser()], files, "choose another --output")
+    if not args.overwrite and (taken := existing(output, _EMBEDDINGS, files)):
+        raise ValueError(f"{taken} already exists; pass --overwrite to replace it")
     dataset = open_source(args, needs_labels=False)
     for note in dataset.notes:
         print(note, file=sys.stderr)
@@ -52,12 +53,11 @@ def run(args: argparse.Namespace) -> int:
             dataset, image_size, args.batch_size, args.workers, skip
         )
     )
-    with replacing(output / _EMBEDDINGS) as matrix, replacing(output / _INDEX) as index:
-        rows, width = _write_matrix(matrix, _write_index(index, dataset, batches))
+    with replacing_all(output, _EMBEDDINGS, files) as draft:
+        indexed = _write_index(draft / _INDEX, dataset, batches)
+        rows, width = _write_matrix(draft / _EMBEDDINGS, indexed)
         if rows == 0:
             raise ValueError(f"all {len(dataset)} images of {args.path} are damaged")
-        # The matrix gets its name last, so a new index never stands beside an old matrix.
-        (output / _EMBEDDINGS).unlink(missing_ok=True)
     summary = {"path": str(output), "images": rows, "width": width, "damaged": len(dataset) - rows}
     text = "wrote {images} embeddings of width {width} to {path}; skipped {damaged} damaged"
     print(json.dumps(summary) if args.json else text.format(**summary))

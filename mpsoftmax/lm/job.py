@@ -88,10 +88,10 @@ class LMJob:
     def evaluate(self) -> dict[str, float]:
         return {_SCORE: self._perplexity("valid")}
 
-    def save_model(self, directory: Path) -> None:
-        model.save(self.learner, directory, self._devices.team)
+    def save_trunk(self, directory: Path) -> None:
+        model.save_trunk(self.learner, directory, self._devices.team)
 
-    def finish(self, output: Path, scores: Scores) -> dict[str, Any]:
+    def finish(self, output: Path, scores: Scores, best_step: int | None) -> dict[str, Any]:
         model.load(self.learner, output / folder.BEST, self._devices.team)
         return self.report(min(_perplexities(scores)))
 

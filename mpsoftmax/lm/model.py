@@ -9,11 +9,12 @@ import numpy as np
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.team import Team, raise_on_all_ranks
 from mpsoftmax.lm.text import Split
+from mpsoftmax.run.folder import HEAD
 
 EMBEDDING = "embedding"
 # Each layer's arrays. Both frameworks stack the gates as input, forget, cell, output.
 LAYER_ARRAYS = ("input_weight", "hidden_weight", "input_bias", "hidden_bias")
-_KIND, _HEAD = "lstm", "head"
+_KIND = "lstm"
 _WORD_RANGE = 0.1
 
 Weights = dict[str, np.ndarray]
@@ -70,11 +71,10 @@ def randomize(model: Model, seed: int) -> None:
     )
 
 
-def save(model: Model, directory: Path, team: Team) -> None:
+def save_trunk(model: Model, directory: Path, team: Team) -> None:
     weights = model.get_trunk() if team.rank == 0 else {}
     tables = {name: checkpoint.Table.whole(array) for name, array in weights.items()}
     checkpoint.save(directory, _KIND, tables, asdict(model.spec), team)
-    model.head.save(directory / _HEAD)
 
 
 def read_spec(directory: Path) -> Spec:
@@ -95,4 +95,4 @@ def load(model: Model, directory: Path, team: Team) -> None:
         return {name: stored.whole(name) for name in model.spec.shapes()}
 
     model.set_trunk(raise_on_all_ranks(team, read))
-    model.head.load(directory / _HEAD)
+    model.head.load(directory / HEAD)

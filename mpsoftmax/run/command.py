@@ -102,7 +102,7 @@ def _request(args: argparse.Namespace, schema: type, default_config: str) -> Req
     if args.resume is None:
         note = f"No --config: using {default_config}, a recipe for a small data set."
         notes = () if config.cpu_will_do or args.config else (note,)
-        return Request(config, file.stem, args.overwrite, False, notes)
+        return Request(config, file, args.overwrite, False, notes)
     output = Path(args.resume or config.output or folder.latest(file.stem)).expanduser()
     if args.resume and args.output and Path(config.output).resolve() != output.resolve():
         raise ValueError(f"a resumed run stays in {output}: copy it to {config.output} first")
@@ -119,7 +119,7 @@ def _request(args: argparse.Namespace, schema: type, default_config: str) -> Req
     cleared = [
         (key, value) for key, value in vars(given).items() if value and not getattr(config, key)
     ]
-    return Request(config, file.stem, False, True, cleared=tuple(cleared))
+    return Request(config, file, False, True, cleared=tuple(cleared))
 
 
 def _describe(summary: dict[str, Any], own: str) -> str:

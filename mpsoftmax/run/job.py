@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from mpsoftmax.run.class_names import ClassNames
+
 # Each evaluation so far, by step and then by name. The first name picks the best model.
 Scores = dict[int, dict[str, float]]
 
@@ -50,12 +52,11 @@ class Plan:
     # Lines for the log, after its first. Those of `origin` tell where the first weights came from.
     notes: tuple[str, ...] = ()
     origin: tuple[str, ...] = ()
-
-    def best_step(self, scores: Scores) -> int | None:
-        """The last of the best evaluations after step 0."""
-        sign = 1 if self.higher_is_better else -1
-        trained = [step for step in reversed(scores) if step > 0]
-        return max(trained, key=lambda step: sign * first_score(scores[step]), default=None)
+    # Whose the head's rows are, if the job's `fixed` values do not settle that.
+    class_names: ClassNames | None = None
+    # The files that the first weights came from, and whether those include a trained trunk.
+    first_weights: tuple[Path, ...] = ()
+    starts_trained: bool = False
 
 
 def first_score(evaluation: dict[str, float]) -> float:
@@ -84,8 +85,8 @@ class Job(Protocol):
     def evaluate(self) -> dict[str, float]:
         """Scores such as `accuracy/lfw`, or none. The first process's are kept."""
 
-    def save_model(self, directory: Path) -> None:
-        """Writes what users take from a run, into its `last` or `best` folder."""
+    def save_trunk(self, directory: Path) -> None:
+        """Writes the trunk for the run's `last` or `best` folder. The loop adds the head."""
 
-    def finish(self, output: Path, scores: Scores) -> dict[str, Any]:
+    def finish(self, output: Path, scores: Scores, best_step: int | None) -> dict[str, Any]:
         """The job's own entries of the summary. The first process's are kept."""

@@ -49,6 +49,7 @@ class _Loop:
             self.metrics = stack.enter_context(closing(metrics))
         if progress.step == 0:
             self._show_scores()
+            self._save_if_best()
         elif self.rescoring:
             self._evaluate()
         elif progress.evaluated == progress.step:
@@ -60,6 +61,8 @@ class _Loop:
         ) as self.bar:
             if number := self._steps(stop):
                 self._save()
+                if progress.evaluated < progress.step:
+                    self._save_model(folder.LAST)
                 return Stopped(number, f"stopped and saved; {self.checkpoints.advice()}")
             if progress.loss_first is None:
                 raise FloatingPointError("every step of the run was skipped as not finite")
@@ -156,25 +159,37 @@ class _Loop:
         progress.saved, progress.seconds = progress.step, time.perf_counter() - self.started
         self.checkpoints.save(progress.step, {"fixed": self.fixed, "progress": progress.to_json()})
 
+    @property
+    def best_step(self) -> int | None:
+        return self.progress.best_step(self.plan.higher_is_better)
+
     def _save_models(self) -> None:
-        last, best = self.output / folder.LAST, self.output / folder.BEST
-        with self.checkpoints.writing(last):
-            self.job.save_model(last)
-        best_step = self.plan.best_step(self.progress.scores)
-        with self.checkpoints.writing(best):
-            if best_step == self.progress.step:
-                self.job.save_model(best)
-            elif best_step is None and self.progress.earlier_scores and self.leads:
+        self._save_model(folder.LAST)
+        self._save_if_best()
+
+    def _save_if_best(self) -> None:
+        if self.best_step == self.progress.step:
+            self._save_model(folder.BEST)
+        elif self.best_step is None and self.progress.earlier_scores and self.leads:
+            with self.checkpoints.writing(best := self.output / folder.BEST):
                 folder.remove_model(best)  # The run no longer validates, and has kept a copy.
+
+    def _save_model(self, name: str) -> None:
+        model, on_first = self.output / name, self.devices.on_first
+        with self.checkpoints.writing(model), ExitStack() as replacing:
+            draft = on_first(lambda: replacing.enter_context(folder.replacing_model(model)))
+            self.job.save_trunk(draft)
+            self.job.learner.head.save(draft / folder.HEAD)
+            if names := self.plan.class_names:
+                on_first(lambda: names.save(draft / folder.LABEL_MAP))
+            on_first(replacing.close)
 
     def _finish(self) -> dict[str, Any]:
         progress, devices, plan = self.progress, self.devices, self.plan
-        with self.checkpoints.writing(self.output / folder.LAST):
-            of_job = self.job.finish(self.output, progress.scores)
         summary = {
             "format_version": settings.FORMAT_VERSION,
-            **of_job,
-            "best_step": plan.best_step(progress.scores),
+            **self.job.finish(self.output, progress.scores, self.best_step),
+            "best_step": self.best_step,
             "loss_first": progress.loss_first,
             "loss_last": progress.loss_last,
             "steps": progress.step,

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from mpsoftmax.run.job import Outcome, Scores
+from mpsoftmax.run.job import Outcome, Scores, first_score
 
 
 @dataclass
@@ -27,6 +27,13 @@ class Progress:
     # Of the data that `scores` were measured on. Each earlier validation set has scores of its own.
     validation_checksum: int | None = None
     earlier_scores: list[Scores] = field(default_factory=list)
+    starts_trained: bool = False
+
+    def best_step(self, higher_is_better: bool) -> int | None:
+        """The last of the best evaluations. Step 0 counts unless its weights were random."""
+        sign = 1 if higher_is_better else -1
+        steps = [step for step in reversed(self.scores) if step > 0 or self.starts_trained]
+        return max(steps, key=lambda step: sign * first_score(self.scores[step]), default=None)
 
     def count(self, outcome: Outcome) -> None:
         if outcome.skipped is not None:
@@ -56,7 +63,7 @@ class Progress:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Progress":
-        scores, *earlier = map(_from_lists, [values["scores"], *values.get("earlier_scores", [])])
+        scores, *earlier = map(_from_lists, [values["scores"], *values["earlier_scores"]])
         return cls(**{**values, "scores": scores, "earlier_scores": earlier})
 
 

@@ -1,6 +1,5 @@
 """Begins a run or takes one up again. Whatever can refuse does so before its folder changes."""
 
-import math
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from functools import partial
@@ -8,22 +7,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpsoftmax.core.team import raise_on_all_ranks
-from mpsoftmax.run import folder, settings
+from mpsoftmax.run import folder, migrations, settings
 from mpsoftmax.run.checkpoints import Checkpoints, stored
+from mpsoftmax.run.class_names import ClassNames
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.files import write_text
-from mpsoftmax.run.job import Job, first_score
+from mpsoftmax.run.job import Job
 from mpsoftmax.run.progress import Progress
 
 # The place in the data and the optimizer's state mean something else if one of these changes.
 _FIXED_KEYS = ("seed", "batch_size", "accumulate", "optimizer", "momentum", "weight_decay")
-_BEFORE_THEY_WERE_KEYS = {"optimizer": "sgd", "sub_centers": 1}  # Older checkpoints name neither.
 
 
 class Request(NamedTuple):
     config: Any
-    name: str  # For a folder under runs/, if the config names none.
+    file: Path  # The config's. It names a folder under runs/, if the config names none.
     overwrite: bool
     resume: bool
     notes: tuple[str, ...] = ()
@@ -51,7 +50,9 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
         f"{plan.unit}, {devices.framework} on {devices.total} × "
         f"{'GPU' if devices.on_gpu else 'CPU'}, {learner.precision}, {learner.head.engine} head."
     )
-    progress = Progress(validation_checksum=plan.validation_checksum)
+    progress = Progress(
+        validation_checksum=plan.validation_checksum, starts_trained=plan.starts_trained
+    )
     resuming = devices.from_first(request.resume and bool(stored(Path(config.output))))
     for note in (*request.notes, *plan.notes, *(() if resuming else plan.origin)):
         devices.say(note)
@@ -59,7 +60,7 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
         progress.scores[0] = scores
 
     def claim() -> Path:
-        output = folder.create(config.output, request.name)
+        output = folder.create(config.output, request.file.stem)
         stack.enter_context(folder.locked(output))
         if (output / folder.CHECKPOINTS).is_symlink():  # Another run may link to the same place.
             stack.enter_context(folder.locked(output / folder.CHECKPOINTS))
@@ -67,13 +68,16 @@ def begin(job: Job, request: Request, devices: Devices, stack: ExitStack) -> Sta
             folder.check_nothing_saved(output)
             devices.say(f"{output} has no checkpoint yet: starting from step 0.")
         if not resuming:
+            folder.check_inputs_stay(output, (request.file, *plan.first_weights))
             folder.clear(output, request.overwrite, request.resume)
+            if progress.best_step(plan.higher_is_better) == 0:
+                write_text(output / folder.NO_CHECKPOINT_YET, "")
         return output
 
     output = devices.on_first(claim)
-    checkpoints = Checkpoints(output, config.keep_checkpoints, learner, devices)
+    checkpoints = Checkpoints(output, job, devices)
     rescoring = False
-    if resuming and (values := checkpoints.load(partial(_check_resumable, output, job, fixed))):
+    if resuming and (values := checkpoints.load(partial(_resumable, output, job, fixed))):
         progress = Progress.from_json(values["progress"])
         devices.say(f"Resuming {output} after step {progress.step:,}.")
         if rescoring := _validation_changed(job, progress, devices):
@@ -88,7 +92,9 @@ def _check_processes(job: Job, fixed: dict[str, Any], devices: Devices) -> None:
     """Each machine has read its own command line and its own copy of the data."""
     keys = [key.name for key in fields(RunConfig) if key.name not in ("output", "gpus")]
     mine = {**{key: getattr(job.config, key) for key in keys}, **fixed, **vars(job.plan)}
-    del mine["notes"], mine["origin"]
+    del mine["notes"], mine["origin"], mine["first_weights"]
+    names = mine.pop("class_names")
+    mine["checksum of the people's names"] = names and names.checksum()
     if devices.framework == "gluon":
         mine["gpus"] = devices.count
     first, *others = devices.team.allgather(mine)
@@ -98,25 +104,32 @@ def _check_processes(job: Job, fixed: dict[str, Any], devices: Devices) -> None:
                 raise ValueError(f"{key} is {value} on rank 0, but {other[key]} on rank {rank}")
 
 
-def _check_resumable(output: Path, job: Job, fixed: dict[str, Any], values: dict[str, Any]) -> None:
-    implied = {key: value for key, value in _BEFORE_THEY_WERE_KEYS.items() if key in fixed}
-    for key, before in (implied | values["fixed"]).items():
+def _resumable(
+    output: Path, job: Job, fixed: dict[str, Any], values: dict[str, Any], names: ClassNames | None
+) -> dict[str, Any]:
+    """A checkpoint's values in this release's form. Raises if the job cannot go on from them."""
+    values = migrations.upgraded_values(values, fixed)
+    if names and job.plan.class_names and (difference := names.difference(job.plan.class_names)):
+        raise ValueError(
+            f"cannot resume {output}: {difference}; for other people, start a new run with "
+            f"--init {output} --init-head {output}, which matches them by name"
+        )
+    for key, before in values["fixed"].items():
         if fixed.get(key) != before:
             raise ValueError(
                 f"cannot resume {output}: its {key} is {before}, and this run's is {fixed.get(key)}"
             )
     if (step := values["progress"]["step"]) > job.plan.steps:
         raise ValueError(f"{output} is at step {step}, past this run's {job.plan.steps} steps")
+    return values
 
 
 def _validation_changed(job: Job, progress: Progress, devices: Devices) -> bool:
     if progress.validation_checksum is not None:
         return progress.validation_checksum != job.plan.validation_checksum
-    # Older runs stored no checksum, but the same weights must get the same score again.
-    if before := progress.scores.get(progress.step):
-        now = devices.from_first(job.evaluate())
-        return not (now and math.isclose(first_score(now), first_score(before), rel_tol=1e-3))
-    return False
+    return migrations.scores_differently(
+        progress.scores, progress.step, lambda: devices.from_first(job.evaluate())
+    )
 
 
 def _start_scores_afresh(

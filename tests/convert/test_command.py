@@ -6,7 +6,9 @@ import torch
 
 from mpsoftmax import ShardedSoftmaxHead, cli
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.run.class_names import ClassNames
 from mpsoftmax.torch import ShardedSoftmaxHead as TorchHead
+from tests.crashes import contents, snapshots
 
 WEIGHT = np.random.default_rng(0).standard_normal((47, 6), np.float32)
 BIAS = np.random.default_rng(1).standard_normal(47, np.float32)
@@ -245,3 +247,49 @@ def test_a_deeply_nested_checkpoint_is_refused(refusal):
         content = {"a": content}
     torch.save(content, "in/a.pt")
     assert "limit of 64" in refusal("in/a.pt")
+
+
+def named(name, weight, bias=None):
+    np.save(f"{name}.npy", weight)
+    names = [f"{name}{row}" for row in range(len(weight))]
+    ClassNames(names).save(Path(f"{name}.labels.json"))
+    if bias is not None:
+        np.save(f"{name}.bias.npy", bias)
+    return weight, names, bias
+
+
+@pytest.mark.parametrize("name", ["head", "w.npy"])
+def test_no_kill_leaves_weights_beside_other_names(name):
+    sources = [named("old", WEIGHT[:4], BIAS[:4]), named("new", WEIGHT[4:8])]
+    convert(f"old.npy in/{name}")
+    with snapshots("in") as killed:
+        convert(f"new.npy in/{name} --overwrite")
+    found = []
+    for folder in killed:
+        if cli.main(["convert", f"{folder}/{name}", "back.npy", "--overwrite"]) == 0:
+            names = ClassNames.read(Path("back.labels.json")).classes
+            bias = np.load("back.bias.npy") if Path("back.bias.npy").exists() else None
+            found.append(names[0] == "new0")
+            np.testing.assert_equal((np.load("back.npy"), names, bias), sources[found[-1]])
+        convert(f"new.npy {folder}/{name} --overwrite")
+        assert len(contents(folder)) == len(contents("in"))
+    assert not found[0] and found[-1]
+
+
+def test_a_failure_changes_nothing():
+    named("old", WEIGHT)
+    convert("old.npy out")
+    before = contents("out")
+    named("new", np.concatenate([WEIGHT, np.full((1, 6), np.nan, np.float32)]))
+    assert cli.main(["convert", "new.npy", "out", "--overwrite"]) == 1
+    assert contents("out") == before
+
+
+def test_the_source_is_never_replaced(capsys):
+    named("w", WEIGHT)
+    convert("w.npy run/last/head")
+    before = contents(".")
+    for arguments in ("w.npy in/../w.npy", "run run/last/head"):
+        assert cli.main(["convert", *arguments.split(), "--overwrite"]) == 1
+        assert "is this command's input" in capsys.readouterr().err
+    assert contents(".") == before

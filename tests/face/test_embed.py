@@ -128,3 +128,9 @@ def test_no_label_reaches_a_spreadsheet_as_a_formula(embed, tmp_path):
         (tmp_path / "odd" / name / "0.png").write_bytes(encode(face(0)))
     assert embed("odd") == 0
     assert_wrote([0] * 10, ["'" * (name in unsafe) + name for name in sorted(unsafe + safe)])
+
+
+def test_an_index_that_serves_as_the_list_is_not_replaced(embed, people, capsys):  # noqa: F811
+    assert embed(str(people)) == 0
+    assert embed("out/index.csv", "--overwrite") == 1
+    assert "is this command's input" in capsys.readouterr().err

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from mpsoftmax.core import checkpoint
 from mpsoftmax.lm.job import LMJob
 from mpsoftmax.run import checkpoints
+from tests.crashes import contents
 from tests.face.training import runs
 from tests.lm.test_command import logged
 
@@ -32,11 +33,6 @@ def write(names):
     for name in names.split():
         Path("run", name).parent.mkdir(parents=True, exist_ok=True)
         Path("run", name).write_text("lr: 1")
-
-
-def contents(folder):
-    files = (file for file in Path(folder).rglob("*") if file.is_file())
-    return {file.relative_to(folder): file.read_bytes() for file in files}
 
 
 def test_other_programs_files_stay(command, flags):
@@ -150,7 +146,7 @@ def test_a_disk_that_fills_between_checkpoints_is_named(command, flags):
 @pytest.mark.parametrize(
     ("writer", "path"),
     [
-        ("mpsoftmax.lm.model.save", "run/last"),
+        ("mpsoftmax.lm.model.save_trunk", "run/last"),
         ("matplotlib.figure.Figure.savefig", "run/curves.png"),
         ("mpsoftmax.run.loop.write_text", "run/summary.json"),
     ],

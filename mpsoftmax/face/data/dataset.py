@@ -1,6 +1,5 @@
 """A data set: images, a class for each, and what each class was called in the source."""
 
-import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-LABEL_MAP_VERSION = 1
+from mpsoftmax.run.class_names import ClassNames
 
 
 class Images(Protocol):
@@ -41,8 +40,7 @@ class Dataset:
 
     def save_label_map(self, path: str | os.PathLike) -> None:
         """Write JSON whose `classes[i]` is what the source calls row i of the head."""
-        label_map = {"format_version": LABEL_MAP_VERSION, "classes": self.classes.tolist()}
-        Path(path).write_text(json.dumps(label_map) + "\n", encoding="utf-8")
+        ClassNames(self.classes.tolist()).save(Path(path))
 
 
 def name_array(names: Iterable[str]) -> np.ndarray:

@@ -4,7 +4,6 @@ import argparse
 import io
 import json
 import logging
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +18,7 @@ from mpsoftmax.face.data.decode import DamagedImage, decode_image
 from mpsoftmax.face.data.recordio import encode_record
 from mpsoftmax.face.data.records import FLOAT32_EXACT
 from mpsoftmax.face.data.sweep import add_source_arguments, open_source, sweep
+from mpsoftmax.run.files import existing, replacing_all
 
 _LARGEST_SIZE = 4096
 
@@ -37,11 +37,9 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--size must be from 1 to {_LARGEST_SIZE}, got {args.size}")
     output = Path(args.output).expanduser()
     records = output if output.suffix == ".rec" else output / "train.rec"
-    # The .rec comes last: once it has its name, the set is whole.
-    names = ("labels.json", "property", records.with_suffix(".idx").name, records.name)
-    for target in map(records.with_name, reversed(names)):
-        if target.exists():
-            raise ValueError(f"{target} already exists; choose another folder")
+    names = (records.name, records.with_suffix(".idx").name, "property", "labels.json")
+    if taken := existing(records.parent, records.name, map(records.with_name, names)):
+        raise ValueError(f"{taken} already exists; choose another folder")
     dataset = open_source(args)
     if dataset.num_classes > FLOAT32_EXACT:
         raise ValueError(f"a .rec holds {FLOAT32_EXACT} classes at most, not {dataset.num_classes}")
@@ -56,17 +54,14 @@ def run(args: argparse.Namespace) -> int:
             else:
                 yield int(dataset.labels[index]), image
 
-    records.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".pack-", dir=records.parent) as scratch:
-        label_map, properties, _, draft = (Path(scratch, name) for name in names)
+    with replacing_all(records.parent, records.name, old=()) as scratch:
+        draft, _, properties, label_map = (scratch / name for name in names)
         with_header = len(dataset) < FLOAT32_EXACT
         images, classes = write_records(draft, sound_images(), with_header)
         if images == 0:
             raise ValueError(f"all {len(dataset)} images of {args.path} are damaged")
         properties.write_text(f"{len(classes)},{args.size},{args.size}\n", encoding="ascii")
         replace(dataset, classes=dataset.classes[classes]).save_label_map(label_map)
-        for name in names:
-            Path(scratch, name).rename(records.with_name(name))
     damaged = len(dataset) - images
     summary = {"path": str(records), "images": images, "classes": len(classes), "damaged": damaged}
     text = "wrote {images} images of {classes} classes to {path}; skipped {damaged} damaged"

@@ -9,7 +9,8 @@ import numpy as np
 from mpsoftmax.face.export.names import ONNX_SUFFIX, SYMBOL_SUFFIX
 from mpsoftmax.face.trunks.frameworks import framework_of
 from mpsoftmax.face.trunks.model_options import add_model_options, model_options
-from mpsoftmax.face.trunks.store import load_model
+from mpsoftmax.face.trunks.store import load_model, model_files
+from mpsoftmax.run.files import existing, refuse_own_input
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     files = _files_for(args.output)
-    for file in files:
-        if file.exists() and not args.overwrite:
-            raise ValueError(f"{file} exists: choose another --output, or pass --overwrite")
+    if not args.overwrite and (taken := existing(args.output.parent, args.output.name, files)):
+        raise ValueError(f"{taken} exists: choose another --output, or pass --overwrite")
     model = load_model(args.model, args.trunk, model_options(args))
     if model.note:
         print(model.note, file=sys.stderr)
+    refuse_own_input(model_files(args.model), files, "choose another --output")
     for name, weight in model.weights.items():
         if not np.isfinite(weight).all():
             raise ValueError(f"{args.model} has values that are not finite, in {name}")

@@ -6,7 +6,7 @@ from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT
 from mpsoftmax.face.trunks.gluon import build_trunk
 from mpsoftmax.face.trunks.model import Model
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.run.files import replacing
+from mpsoftmax.run.files import replacing_all
 
 
 def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:
@@ -21,9 +21,9 @@ def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:
         f"{'aux' if name in statistics else 'arg'}:{name}": parameter.data()
         for name, parameter in trunk.collect_params().items()
     }
-    with replacing(symbol_file) as symbol_part, replacing(parameter_file) as parameter_part:
-        symbol_part.write_text(symbol.tojson())
+    with replacing_all(symbol_file.parent, symbol_file.name, old=()) as draft:
+        (draft / symbol_file.name).write_text(symbol.tojson())
         try:
-            mx.nd.save(str(parameter_part.absolute()), arrays)
+            mx.nd.save(str(draft.absolute() / parameter_file.name), arrays)
         except mx.MXNetError as error:
             raise OSError(f"cannot write {parameter_file}") from error

@@ -37,6 +37,12 @@ def _describe(summary: dict[str, Any]) -> str:
         before = summary["accuracy_before"]
         start = "" if before is None else f"{before:.4f} -> "
         lines.append(f"Accuracy  {start}{summary['accuracy']:.4f}")
+    if summary["best_step"] == 0:
+        lines.append("Best      the model that the run began with: no later one did as well")
+    elif summary["best_step"] not in (None, summary["steps"]):
+        lines.append(
+            f"Best      {summary['accuracy_best']:.4f}, after step {summary['best_step']:,}"
+        )
     if summary["damaged_images"]:
         lines.append(f"Skipped   {summary['damaged_images']} damaged images")
     return "\n".join(lines)

@@ -2,25 +2,25 @@
 
 import math
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mpsoftmax.convert.labels import find_head, label_file, read_labels
+from mpsoftmax.convert.labels import names_of
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, Table
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.team import Team, raise_on_all_ranks
 from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.face.training.first_weights import head_source
+from mpsoftmax.run.class_names import ClassNames
 
 _DROPPED = -1
 
 
-def load_known_people(head: Any, config: FaceConfig, people: np.ndarray, team: Team) -> str:
+def load_known_people(head: Any, config: FaceConfig, people: ClassNames, team: Team) -> str:
     """`people` names each class of `head`. Returns a line for the log."""
-    source = Path(config.init_head or "").expanduser()
-    stored = raise_on_all_ranks(team, lambda: _open(source, config))
+    stored = raise_on_all_ranks(team, lambda: _open(config))
     classes, rule = raise_on_all_ranks(team, lambda: _match(stored, people))
     if np.array_equal(classes, np.arange(len(classes))):
         head.load(stored.path.parent, allow_fewer_classes=True)  # A file at a time.
@@ -31,16 +31,16 @@ def load_known_people(head: Any, config: FaceConfig, people: np.ndarray, team: T
         head.set_weight(weight)
     kept = int((classes != _DROPPED).sum())
     return (
-        f"Class weights from {source}, matched {rule}: {kept:,} kept, "
-        f"{len(people) - kept:,} new, {len(classes) - kept:,} dropped."
+        f"Class weights from {stored.path.parent}, matched {rule}: {kept:,} kept, "
+        f"{len(people.classes) - kept:,} new, {len(classes) - kept:,} dropped."
     )
 
 
-def _open(source: Path, config: FaceConfig) -> Checkpoint:
-    folder = find_head(source)
+def _open(config: FaceConfig) -> Checkpoint:
+    source, folder = config.init_head, head_source(config)
     if folder is None:
         raise ValueError(
-            f"init_head {source} is not a saved head or a finished run; "
+            f"init_head {source} is not a saved head or a run with one; "
             "`mpsoftmax convert` makes one from other programs' files"
         )
     stored = Checkpoint(folder, "head")
@@ -53,28 +53,28 @@ def _open(source: Path, config: FaceConfig) -> Checkpoint:
     return stored
 
 
-def _match(stored: Checkpoint, people: np.ndarray) -> tuple[np.ndarray, str]:
+def _match(stored: Checkpoint, data: ClassNames) -> tuple[np.ndarray, str]:
     """The class that each of the stored head's rows goes to, and how that was decided."""
-    rows, file = stored.shapes["weight"][0], label_file(stored.path.parent)
-    numbered = all(str(person).isdecimal() and int(person) < rows for person in people)
-    if file is not None:
-        names, rule = read_labels(file, rows), "by name"
+    rows, folder = stored.shapes["weight"][0], stored.path.parent
+    people = list(map(str, data.classes))
+    if known := names_of(folder, rows):
+        names, people, rule = known.to_compare_with(data), data.to_compare_with(known), "by name"
     elif rows <= len(people):
         return np.arange(rows), "by position, since it has no labels.json"
-    elif numbered:
-        names, rule = list(range(rows)), "by label number"
-        people = people.astype(np.int64)
+    elif all(person.isdecimal() and int(person) < rows for person in people):
+        names, rule = list(map(str, range(rows))), "by label number"
+        people = [str(int(person)) for person in people]
     else:
         raise ValueError(
-            f"{stored.path.parent} has {rows:,} classes and the data {len(people):,}, "
+            f"{folder} has {rows:,} classes and the data {len(people):,}, "
             "and there is no labels.json to say whose rows they are"
         )
-    place = {str(person): number for number, person in enumerate(people.tolist())}
-    classes = np.array([place.get(str(name), _DROPPED) for name in names])
+    place = {person: number for number, person in enumerate(people)}
+    classes = np.array([place.get(name, _DROPPED) for name in names])
     if (classes == _DROPPED).all():
         raise ValueError(
-            f"the data, with names such as {str(people[0])!r}, has none of the people in {file}, "
-            f"such as {str(names[0])!r}: leave out init_head to start a new head"
+            f"the data, with names such as {people[0]!r}, has none of the people in {folder}, "
+            f"such as {names[0]!r}: leave out init_head to start a new head"
         )
     return classes, rule
 

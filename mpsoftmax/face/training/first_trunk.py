@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from mpsoftmax.face.training.config import FaceConfig
+from mpsoftmax.face.training.first_weights import trunk_source
 from mpsoftmax.face.trunks.architectures import SYMBOL, Kind
 from mpsoftmax.face.trunks.frameworks import framework_of, initial_model
 from mpsoftmax.face.trunks.model import Model
-from mpsoftmax.face.trunks.store import find_stored_model, load_model
+from mpsoftmax.face.trunks.store import load_model
 from mpsoftmax.face.trunks.vit import same_weights
 from mpsoftmax.run import checkpoints
 from mpsoftmax.run.devices import NAMES
@@ -34,10 +35,10 @@ def with_framework(config: FaceConfig) -> FaceConfig:
 def first_model(config: FaceConfig) -> Model:
     """A trained trunk brings its own architecture and sizes."""
     spec, options = config.trunk_spec(), config.init_options()
-    if config.init is None:
+    if (source := trunk_source(config)) is None:
         return _graph_of_run(config) if spec.name == SYMBOL else initial_model(spec, config.seed)
     own = spec if spec.kind is Kind.USER_CODE else None
-    model = load_model(Path(config.init).expanduser(), own, options)
+    model = load_model(source, own, options)
     if same_weights(model.spec.name, spec.name):  # The config still says how a ViT trains.
         return replace(model, spec=replace(model.spec, name=spec.name))
     return model
@@ -47,8 +48,7 @@ def trunk_origin(config: FaceConfig, model: Model) -> tuple[str, ...]:
     """Lines for the log. Of a run, they show whether the best model or the last was taken."""
     if config.init is None:
         return ()
-    source = Path(config.init).expanduser()
-    return (f"Trunk from {find_stored_model(source) or source}.", *filter(None, [model.note]))
+    return (f"Trunk from {trunk_source(config)}.", *filter(None, [model.note]))
 
 
 def _graph_of_run(config: FaceConfig) -> Model:

@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,17 @@ import numpy as np
 
 from mpsoftmax.face import orl
 from mpsoftmax.face.data import Batch, Dataset, Loader, decode_image, from_arrays, open_dataset
+from mpsoftmax.face.data.recordio import RecordImages
 from mpsoftmax.face.training.augment import AUGMENTS
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.read_ahead import read_ahead
 from mpsoftmax.face.trunks.model import Embed
+from mpsoftmax.face.verification.metrics import is_unbalanced
 from mpsoftmax.face.verification.pairs import Pairs, read_pairs
 from mpsoftmax.face.verification.protocol import all_pairs_accuracy, verify
+from mpsoftmax.run.class_names import ClassNames
 from mpsoftmax.run.devices import Devices
+from mpsoftmax.run.folder import LABEL_MAP
 
 Scorer = Callable[[Embed], float]
 
@@ -38,6 +42,16 @@ def open_training_set(config: FaceConfig) -> Dataset:
     return from_arrays([decode_image(image, size) for image in images], labels)
 
 
+def class_names(dataset: Dataset) -> ClassNames:
+    """Every packed set has people 0, 1, 2 and so on, so only `pack`'s map tells two sets apart."""
+    classes = dataset.classes.tolist()
+    if isinstance(dataset.images, RecordImages) and classes[-1] == len(classes) - 1:
+        with suppress(OSError, ValueError):  # Another program packed it.
+            file = Path(dataset.images.path).with_name(LABEL_MAP)
+            return ClassNames(classes, ClassNames.read(file, len(classes)).classes)
+    return ClassNames(classes)
+
+
 def open_scorers(config: FaceConfig) -> dict[str, Scorer]:
     """A function for each verification set, by name. The first one picks the best model."""
     size = config.trunk_spec().image_size
@@ -55,9 +69,12 @@ def open_scorers(config: FaceConfig) -> dict[str, Scorer]:
     return scorers
 
 
-def pairs_checksum(config: FaceConfig) -> int:
-    """Of the pairs that pick the best model, and of where their images are."""
+def pairs_checksum(config: FaceConfig, scorers: dict[str, Scorer]) -> int:
+    """Of the pairs that pick the best model, of where their images are, and of how they count."""
     content = _find_pairs(config.pairs[0], config.data).read_bytes() if config.pairs else b""
+    first = next(iter(scorers.values()), None)
+    if isinstance(first, _PairScorer) and is_unbalanced(first.pairs.same):
+        content += b"both kinds of pair weigh the same"
     return zlib.crc32(content + os.fsencode(config.pair_images or ""))
 
 

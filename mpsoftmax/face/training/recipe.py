@@ -1,6 +1,5 @@
 """The face job, as the training loop sees it."""
 
-import shutil
 import zlib
 from collections.abc import Generator
 from dataclasses import replace
@@ -9,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mpsoftmax.convert.labels import LABEL_MAP
 from mpsoftmax.face.data import Batch
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.first_head import load_known_people
 from mpsoftmax.face.training.first_trunk import first_model, trunk_origin
+from mpsoftmax.face.training.first_weights import files_read
 from mpsoftmax.face.training.inputs import (
     Feed,
+    class_names,
     notes_on,
     open_scorers,
     open_training_set,
@@ -25,12 +25,9 @@ from mpsoftmax.face.training.learner import make_learner
 from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Model, is_statistic
 from mpsoftmax.face.trunks.store import save_model
-from mpsoftmax.run import folder
 from mpsoftmax.run.devices import Devices
-from mpsoftmax.run.files import replacing
 from mpsoftmax.run.job import Plan, Scores, first_score
 
-HEAD = "head"
 _SCORE = "accuracy"
 
 
@@ -43,6 +40,7 @@ class FaceJob:
         )
         self.config, self._devices, self._leads = config, devices, devices.rank == 0
         self._dataset = dataset = open_training_set(config)
+        self._class_names = class_names(dataset)
         self._feed = Feed(dataset, config, devices)
         self._scorers = open_scorers(config) if self._leads else {}
         self.learner = make_learner(model, dataset.num_classes, config, devices)
@@ -68,9 +66,12 @@ class FaceJob:
                 "number of images": len(dataset),
                 "checksum of the labels": zlib.crc32(dataset.labels.astype("<i4").tobytes()),
             },
-            validation_checksum=devices.from_first(pairs_checksum(config) if self._leads else None),
+            validation_checksum=devices.on_first(lambda: pairs_checksum(config, self._scorers)),
             notes=(*dataset.notes, *notes_on(self._scorers), *self._notes_on_compiling()),
             origin=origin,
+            class_names=self._class_names,
+            first_weights=files_read(config),
+            starts_trained=config.init is not None,
         )
 
     def _notes_on_compiling(self) -> tuple[str, ...]:
@@ -85,7 +86,7 @@ class FaceJob:
     def _start_head(self) -> tuple[str, ...]:
         """Loads `init_head`, and returns what the log should say of the class weights."""
         if self.config.init_head is not None:
-            head, people = self.learner.head, self._dataset.classes
+            head, people = self.learner.head, self._class_names
             return (load_known_people(head, self.config, people, self._devices.team),)
         if self.config.init is not None:
             return ("The head is new, with random class weights; --init-head keeps trained ones.",)
@@ -104,14 +105,9 @@ class FaceJob:
         embed = self.learner.embedder(model)
         return {f"{_SCORE}/{name}": scorer(embed) for name, scorer in self._scorers.items()}
 
-    def save_model(self, directory: Path) -> None:
+    def save_trunk(self, directory: Path) -> None:
         model = self._model()
-        if self._leads:
-            save_model(model, directory)
-        if self._leads and directory.name == folder.LAST:
-            shutil.rmtree(directory / HEAD, ignore_errors=True)  # From before the run was extended.
-            with replacing(directory / LABEL_MAP) as partial:
-                self._dataset.save_label_map(partial)
+        self._devices.on_first(lambda: save_model(model, directory))
 
     def _model(self) -> Model:
         """With running statistics averaged over all of the run's devices."""
@@ -121,15 +117,14 @@ class FaceJob:
         means = {name: np.mean([one[name] for one in everyone], axis=0) for name in mine}
         return replace(model, weights=model.weights | means)
 
-    def finish(self, output: Path, scores: Scores) -> dict[str, Any]:
-        self.learner.head.save(output / folder.LAST / HEAD)
+    def finish(self, output: Path, scores: Scores, best_step: int | None) -> dict[str, Any]:
         accuracies: dict[int | None, float] = {s: first_score(named) for s, named in scores.items()}
         last = scores.get(self.plan.steps, {})
         damaged = self._devices.team.allgather(list(self._feed.loader.damaged))
         return {
             "accuracy_before": accuracies.get(0),
             "accuracy": accuracies.get(self.plan.steps),
-            "accuracy_best": accuracies.get(self.plan.best_step(scores)),
+            "accuracy_best": accuracies.get(best_step),
             "accuracies": {name.partition("/")[2]: value for name, value in last.items()},
             "images": len(self._dataset),
             "classes": self._dataset.num_classes,

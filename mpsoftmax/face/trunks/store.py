@@ -15,11 +15,11 @@ from mpsoftmax.face.trunks.arcface_torch import read_state_dict
 from mpsoftmax.face.trunks.architectures import Kind, TrunkSpec
 from mpsoftmax.face.trunks.model import Model
 from mpsoftmax.face.trunks.model_options import ModelOptions
-from mpsoftmax.face.trunks.symbol_file import checked_graph
+from mpsoftmax.face.trunks.symbol_file import checked_graph, checkpoint_files
 from mpsoftmax.face.trunks.user_code import blaming
 from mpsoftmax.run.files import replacing
+from mpsoftmax.run.folder import BEST, LAST, TRUNK
 
-FILE_NAME = "model.safetensors"
 FORMAT, FORMAT_VERSION = "mpsoftmax-trunk", "1"
 MXNET_SUFFIXES = (SYMBOL_SUFFIX, ".params")
 
@@ -35,7 +35,7 @@ def save_model(model: Model, folder: str | Path) -> None:
     if model.graph is not None:
         metadata["graph"] = model.graph
     weights = {name: np.asarray(weight, order="C") for name, weight in model.weights.items()}
-    with replacing(Path(folder, FILE_NAME)) as partial:
+    with replacing(Path(folder, TRUNK)) as partial:
         partial.write_bytes(safetensors.numpy.save(weights, metadata))
 
 
@@ -84,11 +84,17 @@ def _load(path: Path, own: TrunkSpec | None, options: ModelOptions) -> Model:
     return model
 
 
+def model_files(path: Path) -> tuple[Path, ...]:
+    """What `load_model` reads, for a `path` that it accepts."""
+    file = find_stored_model(path) or _find_checkpoint(path)
+    return checkpoint_files(file) if file.name.endswith(MXNET_SUFFIXES) else (file,)
+
+
 def find_stored_model(path: Path) -> Path | None:
     """The weights file that `path` stands for, if there is one."""
     if path.is_file():
         return path if path.suffix == ".safetensors" else None
-    files = (path / folder / FILE_NAME for folder in (".", "best", "last"))
+    files = (path / folder / TRUNK for folder in (".", BEST, LAST))
     return next((file for file in files if file.is_file()), None)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from mpsoftmax.face.verification.metrics import roc, roc_corners
 from mpsoftmax.face.verification.protocol import Report
+from mpsoftmax.run.files import replacing
 
 
 def check_drawable(same: np.ndarray, path: Path) -> None:
@@ -33,4 +34,5 @@ def draw_curve(distances: np.ndarray, same: np.ndarray, title: str, path: Path) 
     axes.set_ylim(bottom=max(tars[fars == 0].max() - 0.02, 0), top=1.002)
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=150)
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=150, format=path.suffix[1:].lower())

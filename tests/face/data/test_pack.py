@@ -6,6 +6,8 @@ from PIL import Image
 
 from mpsoftmax.cli import main
 from mpsoftmax.face.data import open_dataset, pack
+from mpsoftmax.run.files import replacing_all
+from tests import crashes
 from tests.face.data.samples import (
     PATHS,
     contents,
@@ -87,3 +89,18 @@ def test_a_failure_leaves_no_files(tmp_path, capsys):
     assert run_pack(write_rec(tmp_path, [(0, 0, b"junk")]), tmp_path / "out") == 1
     assert "all 1 images" in capsys.readouterr().err
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_killed_pack_is_whole_or_can_be_run_again(people, tmp_path):
+    with crashes.snapshots(tmp_path / "out") as killed:
+        assert run_pack(people, tmp_path / "out") == 0
+    for folder in killed:
+        if not (folder / "train.rec").exists():
+            assert run_pack(people, folder) == 0
+        assert crashes.contents(folder) == crashes.contents(tmp_path / "out")
+
+
+def test_two_packs_do_not_write_into_one_folder(people, tmp_path, capsys):
+    with replacing_all(tmp_path / "out", "train.rec", old=()):
+        assert run_pack(people, tmp_path / "out") == 1
+    assert "another process is writing" in capsys.readouterr().err

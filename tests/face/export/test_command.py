@@ -7,6 +7,7 @@ from mpsoftmax.face.trunks.store import save_model
 from mpsoftmax.face.verification.models import open_model
 from mpsoftmax.face.verification.onnx_model import onnxruntime  # With its telemetry off.
 from mpsoftmax.gluon.compat import mx
+from tests.crashes import contents
 from tests.face.trunks import reference
 from tests.face.trunks.samples import pixels_for, relative_error, trained_looking
 
@@ -90,3 +91,13 @@ def test_an_unknown_format_and_a_diverged_model_are_refused(tmp_path, capsys):
     assert export(model, tmp_path / "face.onnx") == 1
     assert "not finite, in fc.weight" in capsys.readouterr().err
     assert not (tmp_path / "face.onnx").exists()
+
+
+@pytest.mark.parametrize("source", ["face-symbol.json", "face-0000.params", "."])
+def test_the_model_itself_is_never_replaced(tmp_path, capsys, source):
+    output = tmp_path / "face-symbol.json"
+    assert export(trained_looking(), output) == 0
+    before = contents(tmp_path)
+    assert main(["export", str(tmp_path / source), "--output", str(output), "--overwrite"]) == 1
+    assert "is this command's input" in capsys.readouterr().err
+    assert contents(tmp_path) == before
