@@ -11,20 +11,8 @@ from mpsoftmax.core.partition import as_slice, consecutive
 from mpsoftmax.core.passes import BackwardPass
 from mpsoftmax.core.sharded_call import ShardedCall
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.recording import RecordedCall, with_gradient
 from mpsoftmax.gluon.store import ShardStore
-
-
-def with_gradient(x: Any, gradient: Any) -> Any:
-    """(b,) or (b, k) numbers whose gradients for the rows of `x` are the (b, [k,] D) `gradient`.
-
-    The caller may overwrite both the result and `gradient` before the backward pass.
-    `autograd.Function` would lose `grad_req="add"`, and fails on a frozen trunk.
-    """
-    # MXNet runs a backward pass in bulks of operators, and a copy ends one. So the head can read
-    # its upstream factors without waiting for the embeddings' gradient and the trunk's.
-    if gradient.ndim == 3:
-        return mx.nd.sum(mx.nd.broadcast_mul(x.expand_dims(1), gradient), axis=2).copy()
-    return mx.nd.sum(mx.nd.elemwise_mul(x, gradient), axis=1).copy()
 
 
 def results(
@@ -32,16 +20,19 @@ def results(
 ) -> list[Any]:
     """The engine's (b,) or (b, 2) values as part of autograd's graph, on each context."""
     forwards, row_shape = call.forwards, tuple(values.shape[1:])
-    with mx.autograd.pause():
-        gradients = [mx.nd.zeros((len(x), *row_shape, x.shape[1]), x.context) for x in xs]
-    # The graph is recorded while the devices compute, and gets its values afterwards.
-    outputs = [with_gradient(*part) for part in zip(xs, gradients, strict=True)]
+    parts = [(len(x), x.context) for x in xs]
+    gradients = [mx.nd.empty((size, *row_shape, xs[0].shape[1]), ctx) for size, ctx in parts]
+    inputs = list(zip(xs, gradients, strict=True))
 
     def make_pass(shard: int, upstream: Any) -> BackwardPass:
         return BackwardPass(forwards[shard], upstream.reshape((upstream.shape[0], -1)))
 
+    # The graph is recorded while the devices compute, and gets its values afterwards.
     if call.settings.weight_gradient:
-        outputs = store.record(outputs, row_shape, call.exchange, make_pass)
+        recorded = RecordedCall(make_pass, row_shape, call.exchange)
+        outputs = store.recorder.record(recorded, store.grad_req(), parts, inputs)
+    else:
+        outputs = [with_gradient(*pair) for pair in inputs]
     with mx.autograd.pause():
         store.write((gradient, gradients), (values, outputs))
         if store.monitor is not None and xs:

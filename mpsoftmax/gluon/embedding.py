@@ -11,6 +11,7 @@ from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon import attach, inputs
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.head import ShardedSoftmaxHead
+from mpsoftmax.gluon.recording import RecordedCall
 
 
 class ShardedEmbedding(mx.gluon.Block):
@@ -38,19 +39,18 @@ class ShardedEmbedding(mx.gluon.Block):
         everyone, exchange = store.whole_batch(mine, parts, team)
         learning = mx.autograd.is_recording() and store.grad_req() != "null"
         vectors: list[Any] = []
-        with mx.autograd.pause():
-            if learning:
-                store.begin_call()
-            if len(everyone):
-                shards = store.shards()
+        if learning:
+            store.begin_call()
+        if len(everyone):
+            sizes, shards = [(p.size, p.context) for p in parts if p.size], store.shards()
+            with mx.autograd.pause():
                 found, rows = look_up(shards, exchange, [s.ops.index(everyone) for s in shards])
-                vectors = store.scatter(found, [(p.size, p.context) for p in parts if p.size])
-        if learning and len(everyone):
-            vectors = store.record(
-                vectors,
-                (options.width,),
-                exchange,
-                lambda shard, upstream: LookupPass(rows[shard], upstream),
-            )
+            if learning:
+                call = RecordedCall(lambda n, u: LookupPass(rows[n], u), (options.width,), exchange)
+                vectors = store.recorder.record(call, store.grad_req(), sizes)
+            else:
+                vectors = [mx.nd.empty((size, options.width), ctx) for size, ctx in sizes]
+            with mx.autograd.pause():
+                store.write((found, vectors))
         outputs = attach.shaped(vectors, [((*p.shape, options.width), p.context) for p in parts])
         return outputs if isinstance(tokens, list | tuple) else outputs[0]

@@ -164,12 +164,11 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         everyone, exchange = store.whole_batch(mine, xs, team)
         if not len(everyone):
             return xs, []
-        # Under `record`, these casts and reshapes carry the gradient back.
-        flat = [self._rows(x) for x in xs if x.size]
+        flat = self._rows(xs)
         recording, training = mx.autograd.is_recording(), mx.autograd.is_training()
         with mx.autograd.pause():
             settings = self._settings(self._dtype(xs), recording, training, for_scores)
-            shards, whole = store.shards(), exchange.share(store.to_engine(flat, (self.in_units,)))
+            shards, whole = store.shards(), exchange.share(self._joined(flat))
             batches = [(x, shard.ops.index(everyone)) for x, shard in zip(whole, shards)]
             call = ShardedCall(shards, exchange, batches, settings)
             values, gradient = (scores_and_gradients if for_scores else losses_and_gradient)(call)
@@ -202,14 +201,11 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         team.require_same({"k": k})
         k = checked_k(k, self._options)
         with mx.autograd.pause():
-            flat = [self._rows(x) for x in xs if x.size]
+            flat = self._rows(xs)
             found: list[list[Any]] = [[], []]
             if any(sizes := team.allgather(sum(len(x) for x in flat))):
                 parts = [(len(x), x.context) for x in flat]
-                exchange, rows = (
-                    store.exchange(sizes, team),
-                    store.to_engine(flat, (self.in_units,)),
-                )
+                exchange, rows = store.exchange(sizes, team), self._joined(flat)
                 # MXNet's float16 products would round the logits themselves.
                 dtype = self._dtype(xs) if self.engine == "triton" else "float32"
                 best = predict(store.shards(), exchange, self._options, rows, k, dtype)
@@ -300,9 +296,14 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
             f"shards={len(self._contexts)}, margin={self._options.margin})"
         )
 
-    def _rows(self, x: Any) -> Any:
-        x = x.astype("float32", copy=False)
-        return x if x.ndim == 2 else mx.nd.reshape(x, (-1, self.in_units))
+    def _rows(self, xs: list[Any]) -> list[Any]:
+        """Matrices of one type. Under `record`, the casts and reshapes carry the gradient back."""
+        xs = [x if x.ndim == 2 else mx.nd.reshape(x, (-1, self.in_units)) for x in xs if x.size]
+        return xs if len({x.dtype for x in xs}) == 1 else [x.astype("float32") for x in xs]
+
+    def _joined(self, rows: list[Any]) -> Any:
+        store = self._store
+        return store.holders[0].shard.ops.widen(store.to_engine(rows, (self.in_units,)))
 
     def _dtype(self, xs: list[Any]) -> str:
         # MXNet's float16 products have no float32 result, so its own operators use float32.

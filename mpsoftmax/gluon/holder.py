@@ -64,7 +64,7 @@ class ShardHolder:
 
     def join(self, parts: Sequence[Any]) -> Array:
         """NDArrays' rows as one of the engine's arrays, on this shard's device."""
-        return mx.nd.concat(*(part.as_in_context(self.ctx) for part in parts), dim=0)
+        return mx.nd.concat(*map(self.shard.ops.fetch, parts), dim=0)
 
     def write(self, pairs: Sequence[tuple[Array, Any]]) -> None:
         """Copy each of the engine's arrays into an NDArray."""

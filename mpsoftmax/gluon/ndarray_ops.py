@@ -113,7 +113,7 @@ class NDArrayOps(ElementwiseOps):
         address = ctypes.c_void_p()
         mx.base.check_call(mx.base._LIB.MXNDArrayGetData(staged.handle, ctypes.byref(address)))
         ctypes.memmove(address, host.ctypes.data, host.nbytes)
-        return self.fetch(staged)
+        return staged.copyto(self.empty(host.shape, dtype)) if self._gpu else staged
 
     def index(self, host: np.ndarray) -> np.ndarray:
         return host
@@ -139,7 +139,7 @@ class NDArrayOps(ElementwiseOps):
         out[:] = host
 
     def fetch(self, a: Array) -> Array:
-        return a.as_in_context(self.ctx)
+        return a if a.context == self.ctx else a.copyto(self.empty(a.shape, a.dtype))
 
     def empty(self, shape: tuple[int, ...], dtype: str = "float32") -> Array:
         return _allocate(shape, self.ctx, dtype)
@@ -163,7 +163,7 @@ class NDArrayOps(ElementwiseOps):
         return nd.transpose(a)
 
     def widen(self, a: Array) -> Array:
-        return a.astype("float32", copy=False)
+        return a if a.dtype == np.float32 else a.astype("float32")
 
     def copy(self, a: Array, out: Array) -> Array:
         return a.copyto(out)
@@ -220,7 +220,7 @@ class NDArrayOps(ElementwiseOps):
         self, a: Array, b: Array, out: Array = None, *, flip: str = "", add: bool = False,
         alpha: float = 1.0,
     ) -> Array:  # fmt: skip
-        how = {"transpose_a": "a" in flip, "transpose_b": "b" in flip, "out": out}
+        how: dict[str, Any] = {f"transpose_{operand}": True for operand in flip} | {"out": out}
         if a.dtype == np.float16:
             # `linalg` has no float16, and `batch_dot` would also sum in it.
             assert alpha == 1 and not add

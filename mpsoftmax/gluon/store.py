@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,6 @@ from mpsoftmax.core.matrix import SamplingState
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.partition import as_slice, consecutive, shard_ranges, split_evenly
-from mpsoftmax.core.passes import Pass
 from mpsoftmax.core.shard import Shard, interleave
 from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon.compat import mx
@@ -26,30 +24,14 @@ from mpsoftmax.gluon.engine_choice import choose_engine
 from mpsoftmax.gluon.holder import ShardHolder
 from mpsoftmax.gluon.nonfinite import StepMonitor
 from mpsoftmax.gluon.processes import HostExchange, Processes
+from mpsoftmax.gluon.recording import RecordedCall, Recorder
 
 # MXNet's wheels index with an int32, and their GPU kernels count up to 2^24 past an array's end.
 ARRAY_LIMIT = 2**31 - 2**24
 
-# Calls under `record` that can wait for their backward passes at once, with grad_req="write".
-_MARKS = 1024
-
 
 def fits_one_array(shape: tuple[int, ...]) -> bool:
     return math.prod(shape) < ARRAY_LIMIT
-
-
-@dataclass
-class _Recorded:
-    """A call under `autograd.record`. Each probe's gradient is its rows' upstream factor."""
-
-    # Makes a shard's pass from its number and the whole batch's upstream factors.
-    make_pass: Callable[[int, Array], Pass]
-    probes: list[Any]
-    row_shape: tuple[int, ...]
-    exchange: Exchange
-    add: bool
-    place: int  # among the marks
-    reached: bool = False
 
 
 def _holder_type(engine: str) -> type[ShardHolder]:
@@ -73,10 +55,7 @@ class ShardStore:
         # For each context, whether any call under `record` has given it rows since the last step.
         self._had_rows: dict[mx.Context, bool] = {}
         self._sampling = None if options.seed is None else SamplingState(options.seed)
-        self._recorded: list[_Recorded] = []
-        # For each context, a leaf whose gradient is 1 at the calls that its last backward pass
-        # reached. Like the trunk's gradient, each backward pass overwrites it.
-        self._marks: dict[mx.Context, Any] = {}
+        self.recorder = Recorder(processes)
         # A device whose classes would pass the limit holds several shards.
         rows = (ARRAY_LIMIT - 1) // math.prod(options.class_shape)
         numbers = consecutive(processes.allgather(len(contexts)))
@@ -145,8 +124,8 @@ class ShardStore:
             "the head's grad_req": recording and self.grad_req(),
             **{name: getattr(self.options, name) for name in ASSIGNABLE},
         })  # fmt: skip
-        for part in parts if recording else ():
-            self._had_rows[part.context] = self._had_rows.get(part.context) or part.size > 0
+        for part, ctx in zip(parts if recording else (), self.contexts):
+            self._had_rows[ctx] = self._had_rows.get(ctx) or part.size > 0
         everyone = team.allgather(classes)
         return np.concatenate(everyone), self.exchange([len(part) for part in everyone], team)
 
@@ -190,51 +169,9 @@ class ShardStore:
     def begin_call(self) -> None:
         """Finish with the calls whose backward pass has run, so that their memory is free."""
         self.collect_passes()
-        self._recorded = [recorded for recorded in self._recorded if not recorded.reached]
+        self.recorder.drop_reached()
         for holder in self.holders:
             holder.begin_call()
-
-    def record(
-        self,
-        outputs: list[Any],
-        row_shape: tuple[int, ...],
-        exchange: Exchange,
-        make_pass: Callable[[int, Array], Pass],
-    ) -> list[Any]:
-        """Each output plus its probe, a zero leaf."""
-        probes = [mx.nd.zeros(output.shape, output.context) for output in outputs]
-        for probe in probes:
-            probe.attach_grad(self.grad_req())
-        add = self.grad_req() == "add"
-        place = 0 if add else self._free_mark()
-        self._recorded.append(_Recorded(make_pass, probes, row_shape, exchange, add, place))
-        marked = probes if add else [self._marked(probe, place) for probe in probes]
-        # The backward pass reaches the first operand first.
-        return [probe + output for probe, output in zip(marked, outputs, strict=True)]
-
-    def _free_mark(self) -> int:
-        taken = {recorded.place for recorded in self._recorded}
-        if len(taken) == _MARKS:
-            raise ValueError(
-                f"{_MARKS} calls of the head under autograd.record still wait for their backward "
-                "passes: evaluate outside record"
-            )
-        return next(place for place in range(_MARKS) if place not in taken)
-
-    def _marked(self, probe: Any, place: int) -> Any:
-        if probe.context not in self._marks:
-            self._marks[probe.context] = mx.nd.zeros((_MARKS,), probe.context)
-            self._marks[probe.context].attach_grad()
-        # The gradient of `make_loss` is 1, whatever comes from upstream.
-        mark = mx.nd.make_loss(self._marks[probe.context].slice_axis(0, place, place + 1))
-        return mx.nd.broadcast_add(probe, mark)
-
-    def _upstream(self, recorded: _Recorded, alone: bool) -> Array:
-        """The probes' gradients, without those that a later backward pass has replaced."""
-        parts, place = [probe.grad for probe in recorded.probes], recorded.place
-        if not (alone or recorded.add):
-            parts = [part * self._marks[part.context].grad[place : place + 1] for part in parts]
-        return self.to_engine(parts, recorded.row_shape)
 
     def collect_passes(self, *, discard: bool = False, for_step: bool = False) -> None:
         """Hand the backward passes that have run since the last time to the shards.
@@ -247,29 +184,21 @@ class ShardStore:
                 interleave(holder.store_deferred() for holder in self.holders)
 
     def _collect(self, discard: bool) -> None:
-        flags = [any(probe._fresh_grad for probe in r.probes) for r in self._recorded]
-        if not any(flags) and all(recorded.reached for recorded in self._recorded):
+        if not (counted := self.recorder.collect()):
             return
-        everyone = self.processes.during("a use of the head's gradient").allgather(flags)
-        fresh = [r for r, *raised in zip(self._recorded, *everyone, strict=True) if any(raised)]
-        if not fresh:
-            return
-        add = fresh[0].add
-        for recorded in fresh:
-            recorded.reached = True
-            for probe in recorded.probes:
-                probe._fresh_grad = False
-        # With "write", the probes hold the whole gradient; with "add", what is new.
-        counted = fresh if add else [recorded for recorded in self._recorded if recorded.reached]
+        add = counted[0].place is None
         with mx.autograd.pause():
             if not discard:
                 self._deliver(counted, add)
-            if add or discard:
-                for probe in (probe for recorded in counted for probe in recorded.probes):
-                    probe.grad[:] = 0
+            for call in counted if add or discard else ():
+                for upstream in call.upstreams:
+                    upstream[:] = 0
 
-    def _deliver(self, counted: list[_Recorded], add: bool) -> None:
-        upstreams = [r.exchange.share(self._upstream(r, len(counted) == 1)) for r in counted]
+    def _deliver(self, counted: list[RecordedCall], add: bool) -> None:
+        parts = [self.recorder.upstreams(call, alone=len(counted) == 1) for call in counted]
+        upstreams = [
+            c.exchange.share(self.to_engine(p, c.row_shape)) for c, p in zip(counted, parts)
+        ]
         loops = []
         for number, holder in enumerate(self.holders):
             passes = zip(counted, upstreams, strict=True)
@@ -280,9 +209,10 @@ class ShardStore:
         interleave(loops)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the head has no calls under way, and no trainer."""
-        return vars(self) | {"_recorded": [], "_marks": {}, "_had_rows": {}, "monitor": None}
+        """A copy of the head has no trainer."""
+        return vars(self) | {"_had_rows": {}, "monitor": None}
 
     def end_step(self) -> None:
         """The weights have changed, so no recorded call can give a gradient any more."""
-        self._recorded, self._had_rows = [], {}
+        self.recorder.drop_all()
+        self._had_rows = {}

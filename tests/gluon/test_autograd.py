@@ -203,7 +203,7 @@ def test_a_deep_copy_of_a_parent_goes_on_as_the_original_does(options):
 
 
 def test_an_abandoned_call_holds_up_no_later_step_of_the_stock_trainer(monkeypatch):
-    monkeypatch.setattr("mpsoftmax.gluon.store._MARKS", 3)
+    monkeypatch.setattr("mpsoftmax.gluon.recording._MARKS", 3)
     head, batch = make_head(FIRST, CTX[:1], **ARCFACE), [mx.nd.array(a) for a in SECOND[:2]]
     trainer = mx.gluon.Trainer(head.collect_params(), "sgd", {"learning_rate": 1.0})
     with mx.autograd.record():
