@@ -4,15 +4,16 @@ from pathlib import Path
 
 from mpsoftmax.run import checkpoints
 from mpsoftmax.run.class_names import ClassNames
-from mpsoftmax.run.folder import BEST, HEAD, LABEL_MAP, LAST
+from mpsoftmax.run.folder import BEST, HEAD, LABEL_MAP, LAST, UNTRAINED_HEAD
 
 
 def find_head(path: Path) -> Path | None:
     """The head's folder, given that, the folder above it or a run.
 
-    A run stands for its best model, else its last, else its newest checkpoint.
+    A run stands for its best model if that head has trained, else its last or newest checkpoint.
     """
-    models = (path, path / BEST, path / LAST, *reversed(checkpoints.stored(path)))
+    best = () if (path / BEST / UNTRAINED_HEAD).exists() else (path / BEST,)
+    models = (path, *best, path / LAST, *reversed(checkpoints.stored(path)))
     folders = (path, *(model / HEAD for model in models))
     return next((folder for folder in folders if (folder / "head.json").is_file()), None)
 

@@ -23,6 +23,7 @@ CHECKPOINTS = "checkpoints"
 HEAD = "head"
 TRUNK = "model.safetensors"
 LABEL_MAP = "labels.json"
+UNTRAINED_HEAD = f"{HEAD}/untrained"  # Marks the random one that a fine-tuned run began with.
 
 # Other programs use these folders' names too, so only what matches these patterns is ours.
 CHECKPOINT_NAMES = "step-" + "[0-9]" * 9
@@ -83,7 +84,7 @@ def _own(folder: Path) -> list[Path]:
 
 
 def _model_files(model: Path) -> list[Path]:
-    plain = _matching(model, (TRUNK, LABEL_MAP, f"{HEAD}/{LABEL_MAP}"))
+    plain = _matching(model, (TRUNK, LABEL_MAP, UNTRAINED_HEAD, f"{HEAD}/{LABEL_MAP}"))
     return [*plain, *files_of(model, "lstm"), *files_of(model / HEAD, "head")]
 
 

@@ -54,9 +54,10 @@ class Plan:
     origin: tuple[str, ...] = ()
     # Whose the head's rows are, if the job's `fixed` values do not settle that.
     class_names: ClassNames | None = None
-    # The files that the first weights came from, and whether those include a trained trunk.
+    # The files that the first weights came from, and whether the trunk and the head are trained.
     first_weights: tuple[Path, ...] = ()
     starts_trained: bool = False
+    head_starts_trained: bool = False
 
 
 def first_score(evaluation: dict[str, float]) -> float:

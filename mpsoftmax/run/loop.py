@@ -182,6 +182,8 @@ class _Loop:
             self.job.learner.head.save(draft / folder.HEAD)
             if names := self.plan.class_names:
                 on_first(lambda: names.save(draft / folder.LABEL_MAP))
+            if self.progress.step == 0 and not self.plan.head_starts_trained:
+                on_first((draft / folder.UNTRAINED_HEAD).touch)
             on_first(replacing.close)
 
     def _finish(self) -> dict[str, Any]:

@@ -72,6 +72,7 @@ class FaceJob:
             class_names=self._class_names,
             first_weights=files_read(config),
             starts_trained=config.init is not None,
+            head_starts_trained=config.init_head is not None,
         )
 
     def _notes_on_compiling(self) -> tuple[str, ...]:

@@ -139,8 +139,17 @@ def test_fine_tuning_that_only_harms_keeps_the_first_model(train, score):
         summary = train(f"{flags} --steps {steps}")
         assert (summary["best_step"], summary["accuracy_best"]) == (0, 0.9)
         np.testing.assert_equal(weights("run/best"), weights("base/last"))
+    assert find_head(Path("run")) == Path("run/best/head")
     assert train(f"{flags} --steps 3")["best_step"] == 3
     np.testing.assert_equal(weights("run/best"), weights("run/last"))
+
+
+def test_a_run_never_stands_for_the_random_head_that_it_began_with(train, score):
+    train("--steps 1 --output base")
+    score(0.9, 0.6, 0.95)
+    for steps, model in ((1, "last"), (2, "best")):
+        train(f"--init base {EACH_STEP} --resume --output run --steps {steps}")
+        assert find_head(Path("run")) == Path("run", model, "head")
 
 
 def test_fine_tuning_that_fails_before_its_first_checkpoint_starts_again(train, refusal):
