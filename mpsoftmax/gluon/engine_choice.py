@@ -8,7 +8,7 @@ from functools import cache
 
 from mpsoftmax.core.engine import FusedMargin
 from mpsoftmax.core.options import Options
-from mpsoftmax.engines.cuda.engine import fused_loss, missing_option
+from mpsoftmax.engines.cuda.engine import fused_loss
 from mpsoftmax.engines.cuda.launch import Launcher
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.ndarray_ops import NDArrayOps
@@ -18,9 +18,7 @@ def choose_engine(options: Options, contexts: Sequence[mx.Context]) -> str:
     """`"auto"` takes the CUDA engine wherever it can run."""
     if options.engine not in ("auto", "cuda"):
         return options.engine
-    if option := missing_option(options):
-        obstacle = f"it has no {option}"
-    elif others := [ctx for ctx in contexts if not _is_present_gpu(ctx)]:
+    if others := [ctx for ctx in contexts if not _is_present_gpu(ctx)]:
         obstacle = f"it needs NVIDIA GPUs, and {others[0]} is not one that MXNet can use"
     elif failure := next(filter(None, map(_kernel_failure, contexts)), None):
         obstacle = f"its kernels could not be compiled or loaded ({failure})"

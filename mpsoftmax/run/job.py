@@ -21,8 +21,10 @@ class Outcome(NamedTuple):
 class Learner(Protocol):
     """A data-parallel trunk, the sharded head and their optimizer."""
 
-    head: Any
     precision: str
+
+    @property
+    def head(self) -> Any: ...
 
     def step(self, batches: Sequence[Any], lr: float) -> Callable[[], Outcome]:
         """Queues one update from the batches' mean loss. Calling the result waits for it."""

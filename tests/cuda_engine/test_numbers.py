@@ -20,9 +20,10 @@ from tests.reference import (
 )
 
 ARCFACE, BIAS = SETTINGS["arcface"], SETTINGS["bias"]
-COVERED = {name: s for name, s in (SETTINGS | MORE_SETTINGS).items() if "sub_centers" not in s}
+COVERED = SETTINGS | MORE_SETTINGS
 # Each of these needs kernels of its own, which take the C++ compiler a second.
 _SLOW = {"caller-normalised", "plain", "filtered", "capped", "arcface-smoothed-ignored", "magface"}
+_SLOW |= {"centers-filtered", "centers-curricular"}
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in _SLOW)) for name in COVERED]
 property_test = settings(
     max_examples=12,
@@ -89,6 +90,7 @@ def test_budget_and_repetition_do_not_change_a_bit(dtype, short_blocks):
         "arcface",
         pytest.param("bias-smoothed-ignored", marks=pytest.mark.slow),
         pytest.param("curricular", marks=pytest.mark.slow),
+        pytest.param("centers", marks=pytest.mark.slow),
     ],
 )
 def test_float16_has_at_most_twice_a_plain_float16_heads_error(name, short_blocks):
@@ -147,6 +149,16 @@ def test_predict_is_float32_whatever_the_products_type(devices, short_blocks):
     head = make_head(problem, ctx, engine="cuda", compute_dtype="float16", **BIAS)
     classes, logits = map(joined, head.predict(split(problem.x, ctx), k=5))
     expected = problem.x.astype("f8") @ problem.weight.T + problem.bias
+    np.testing.assert_array_equal(classes, np.argsort(-expected)[:, :5])
+    assert_close(logits, -np.sort(-expected)[:, :5])
+
+
+def test_predict_scores_a_class_by_its_closest_center(devices, short_blocks):
+    problem, ctx = make_problem(7, 70, 16, **COVERED["centers"]), devices(2)
+    head = make_head(problem, ctx, engine="cuda", **COVERED["centers"])
+    classes, logits = map(joined, head.predict(split(problem.x, ctx), k=5))
+    x, weight = (a / np.linalg.norm(a, axis=-1, keepdims=True) for a in (problem.x, problem.weight))
+    expected = 64 * (weight.astype("f8") @ x.T).max(1).T
     np.testing.assert_array_equal(classes, np.argsort(-expected)[:, :5])
     assert_close(logits, -np.sort(-expected)[:, :5])
 

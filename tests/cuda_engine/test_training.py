@@ -191,11 +191,10 @@ def test_float16_embeddings_get_float16_products(devices, monkeypatch):
     assert_close(losses, dense(half, **ARCFACE).losses, 1e-3)
 
 
-def test_what_it_lacks_is_refused_by_name_or_left_to_the_native_engine(devices):
-    options = {"sub_centers": 2, **ARCFACE}
-    assert ShardedSoftmaxHead(9, 16, devices(1), **options).engine == "native"
-    with pytest.raises(ValueError, match="it has no sub_centers"):
-        ShardedSoftmaxHead(9, 16, devices(1), engine="cuda", **options)
+@pytest.mark.parametrize("rate", [1.0, 0.5])
+@pytest.mark.parametrize("step", [plain, clipped, accumulated])
+def test_programs_with_sub_centers(step, rate, devices, short_blocks):
+    assert_engines_agree(step, devices(2), sample_rate=rate, sub_centers=3, **ARCFACE)
 
 
 def test_pytorch_and_the_symbol_form_refuse_it(devices):

@@ -45,7 +45,9 @@ class Run:
         )
         kind = mx.gluon.Trainer if stock else ShardedTrainer
         options = {} if stock else {"skip_nonfinite": True}
-        self.trainer = kind(self.parameters, OPTIMIZERS[optimizer](), None, "device", None, False, **options)  # fmt: skip
+        self.trainer = kind(
+            self.parameters, OPTIMIZERS[optimizer](), update_on_kvstore=False, **options
+        )
 
     def images(self, ctx):
         rng = np.random.default_rng([self.steps, ctx.device_id])

@@ -21,7 +21,7 @@ class KernelBatch(NamedTuple):
     x_factors: Array  # (B,) what normalising and scaling multiplied each by
     peaks: Array  # (B,) each row's largest magnitude
     report: Array  # (B, 3 or 4) the shard's report without smoothing, which the scan completes
-    label_lists: Array  # (5, B) int32: `Labels` in common.cuh
+    label_lists: Array  # (6, B) int32: `Labels` in common.cuh
     sample: Array  # the sampled rows as int32, or None
 
     @property
@@ -58,7 +58,7 @@ def prepare_batch(
     label_lists, sample = ops.integers(lists), None
     if key is not None:
         drawn = _draw_sample(launch, forward, label_lists, positive_count, key)
-        sample = DeviceSample(ops, drawn, lists[1])
+        sample = DeviceSample(ops, drawn, (lists[1] * constants.centers).clip(-1))
     report_columns = 3 + forward.finds_highest
     outputs = (
         ops.empty((size, width)),
@@ -74,16 +74,17 @@ def prepare_batch(
 
 
 def _label_lists(rows: np.ndarray, *, sampled: bool) -> tuple[np.ndarray, int]:
-    """The five lists, and the number of positives: the distinct rows that the labels name.
+    """The six lists, and the number of positives: the distinct rows that the labels name.
 
     The lists are each label's row or -1, its place among the classes that take part, the rows
-    sorted, the batch's order that sorts them, and the positives. These lead a sample.
+    sorted, the batch's order that sorts them, and the positives, which lead a sample. The
+    first kernel fills in the last.
     """
     order = np.argsort(rows, kind="stable")
     sorted_rows = rows[order]
     positives = sorted_rows[np.diff(sorted_rows, prepend=-1) > 0]
     places = np.where(rows < 0, -1, np.searchsorted(positives, rows)) if sampled else rows
-    lists = np.zeros((5, len(rows)), np.int32)
+    lists = np.zeros((6, len(rows)), np.int32)
     lists[:4], lists[4, : len(positives)] = (rows, places, sorted_rows, order), positives
     return lists, len(positives)
 
@@ -96,7 +97,8 @@ def _draw_sample(
     quota = max(1, int(forward.options.sample_rate * shard_size))
     size, first_counter = max(quota, positive_count), key + 2 * forward.classes.start
     last_counter = first_counter + max(quota, min(batch, shard_size))
-    sample = launch.ops.empty((size,), "int32")
+    constants = Constants(centers=forward.options.sub_centers)
+    sample = launch.ops.empty((size * constants.centers,), "int32")
     numbers = (batch, positive_count, size, shard_size, first_counter, last_counter)
-    launch("draw_sample", Constants(), thread_each(size), label_lists, sample, *numbers)
+    launch("draw_sample", constants, thread_each(size), label_lists, sample, *numbers)
     return sample

@@ -29,16 +29,17 @@ CLASS_MULTIPLE = 64
 ROW_THREADS = 1024
 
 
-def cut_into_blocks(classes: int, batch: int, constants: Constants) -> list[range]:
-    """As few blocks as the workspace allows, all of about one size."""
-    class_bytes = BLOCKS_UNDER_WAY * (batch + constants.stride) * ITEM_BYTES[constants.dtype]
-    largest = max(WORKSPACE_BYTES // class_bytes // CLASS_MULTIPLE, 1) * CLASS_MULTIPLE
-    size = math.ceil(classes / math.ceil(classes / largest))
-    return blocks_of(range(classes), round_up(size, CLASS_MULTIPLE))
+def cut_into_blocks(rows: int, batch: int, constants: Constants) -> list[range]:
+    """As few blocks of the weight's rows as the workspace allows, all of about one size."""
+    row_bytes = BLOCKS_UNDER_WAY * (batch + constants.stride) * ITEM_BYTES[constants.dtype]
+    multiple = CLASS_MULTIPLE * constants.centers
+    largest = max(WORKSPACE_BYTES // row_bytes // multiple, 1) * multiple
+    size = math.ceil(rows / math.ceil(rows / largest))
+    return blocks_of(range(rows), round_up(size, multiple))
 
 
-def padded(block: range) -> int:
-    return round_up(len(block), CLASS_MULTIPLE)
+def padded(forward: ForwardPass, block: range) -> int:
+    return round_up(len(block), CLASS_MULTIPLE * forward.options.sub_centers)
 
 
 class ClassRows(NamedTuple):
@@ -66,7 +67,11 @@ class BlockWork:
         return room if room.shape == shape else room.reshape((-1,))[:size].reshape(shape)
 
     def class_rows(self, forward: ForwardPass, block: range) -> ClassRows:
-        constants, sample, count = Constants.of(forward), batch_of(forward).sample, padded(block)
+        constants, sample, count = (
+            Constants.of(forward),
+            batch_of(forward).sample,
+            padded(forward, block),
+        )
         rows = ClassRows(
             self.buffer("classes", (count, constants.stride), forward.dtype),
             self.buffer("biases", (count,)) if constants.bias else None,
@@ -80,7 +85,7 @@ class BlockWork:
         self, forward: ForwardPass, block: range, rows: ClassRows, out: Array = None
     ) -> tuple[Array, Array]:
         """The (B, padded classes) exponentials, and the (B, 2) scores that they are relative to."""
-        batch, count = batch_of(forward), padded(block)
+        batch, count = batch_of(forward), padded(forward, block)
         size = len(batch.x)
         if out is None:
             out = self.buffer("exponentials", (size, count), forward.dtype)

@@ -14,7 +14,6 @@ import numpy as np
 from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.engine import BlockGradients, FusedMargin, Update
 from mpsoftmax.core.ops import Array
-from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, Sums
 from mpsoftmax.engines.cuda.batch import batch_of, prepare_batch
@@ -22,11 +21,6 @@ from mpsoftmax.engines.cuda.blocks import BlockWork, cut_into_blocks, padded
 from mpsoftmax.engines.cuda.gradient import PassGradient, SGDStep
 from mpsoftmax.engines.cuda.launch import Constants, KernelOps, Launcher, thread_each, warp_each
 from mpsoftmax.engines.cuda.smoothing import add_class_rows, full_report
-
-
-def missing_option(options: Options) -> str | None:
-    """The name of an option in use that this engine lacks."""
-    return "sub_centers" if options.sub_centers > 1 else None
 
 
 def fused_loss(
@@ -48,9 +42,9 @@ class CudaEngine:
         self, forward: ForwardPass, embeddings: Array, labels: np.ndarray, key: int | None
     ) -> None:
         batch, forward.sample = prepare_batch(self._launch, forward, embeddings, labels, key)
-        classes = len(forward.classes if batch.sample is None else batch.sample)
+        rows = len(forward.weight if batch.sample is None else batch.sample)
         forward.batch = cast(Any, batch)
-        forward.blocks = cut_into_blocks(classes, len(labels), Constants.of(forward))
+        forward.blocks = cut_into_blocks(rows, len(labels), Constants.of(forward))
 
     def scan(self, forward: ForwardPass, sums: Sums) -> Iterator[None]:
         ops, work = self._ops, self._work
@@ -77,7 +71,7 @@ class CudaEngine:
 
     def _room(self, forward: ForwardPass, block: range, sums: Sums) -> Array:
         """Where the block's exponentials wait for the weight gradient, if the budget lets them."""
-        layout = (len(forward.batch.x), padded(block), forward.dtype)
+        layout = (len(forward.batch.x), padded(forward, block), forward.dtype)
         lease = self._budget.lease(layout, self._matrix) if sums.for_weight else None
         if lease is None:
             return None
@@ -151,4 +145,6 @@ class CudaEngine:
             self._ops.matmul(rows.operand[: len(block)], operand, logits, flip="b")
             if rows.biases is not None:
                 logits += rows.biases[: len(block)].reshape((-1, 1))
+            if (centers := forward.options.sub_centers) > 1:
+                logits = logits.reshape((-1, centers, len(operand))).max(axis=1)
             yield block, logits

@@ -65,7 +65,7 @@ class PassGradient:
         grid = Grid(min(blocks, _MOST_WEIGHING_BLOCKS), threads)
         inputs = (batch.x, batch.peaks, scores, forward.others, self._slopes)
         work.launch("weigh_embeddings", self._constants, grid, *inputs, operand, unit, size)
-        values = work.buffer("classes", (padded(block), stride), forward.dtype)
+        values = work.buffer("classes", (padded(forward, block), stride), forward.dtype)
         return BlockProduct(block, work.ops.matmul(exponentials, operand, values, flip="a"), unit)
 
     def store(self, product: BlockProduct, role: str, out: Array, *, add: bool) -> None:

@@ -58,6 +58,7 @@ class Constants(NamedTuple):
     bias: bool = False
     smoothing: bool = False
     logit_function: int = 0  # see `logit_function`
+    centers: int = 1
     of_bias: bool = False  # whether a gradient kernel works on the bias, or on the weight
 
     @classmethod
@@ -71,6 +72,7 @@ class Constants(NamedTuple):
             options.bias,
             options.label_smoothing > 0,
             logit_function(forward)[0],
+            options.sub_centers,
         )
 
     @property

@@ -93,13 +93,19 @@ __device__ inline int count_below(int limit, int size, Value value) {
     return low;
 }
 
+// Whether a later centre's logit takes the place of the best so far. NaN stays NaN.
+__device__ inline bool replaces(float logit, float best) { return logit > best || logit != logit; }
+
 // The batch's labels as this shard sees them: the lists that batch.py stacks, in its order.
+// They count in classes, each of which has CENTERS rows of the weight.
+enum { CLOSEST_LIST = 5 };
 struct Labels {
-    const int *rows, *places, *sorted_rows, *order, *positives;
+    const int *rows, *places, *sorted_rows, *order, *positives, *closest;
 
     __device__ Labels(const int* lists, int batch)
         : rows(lists), places(rows + batch), sorted_rows(places + batch),
-          order(sorted_rows + batch), positives(order + batch) {}
+          order(sorted_rows + batch), positives(order + batch),
+          closest(lists + CLOSEST_LIST * batch) {}
 };
 
 // The columns of a shard's report, and those of the slopes: the loss's derivatives for the target's

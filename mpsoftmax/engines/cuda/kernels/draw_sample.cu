@@ -1,4 +1,5 @@
-// Partial FC's sample, a thread for each place. It equals `draw_sample` in core/sampling.py.
+// Partial FC's sample, a thread for each place. It equals `draw_sample` in core/sampling.py,
+// and holds all the rows of each class.
 
 __device__ inline int64_t scramble(unsigned long long counter) {
     const int64_t mixed = counter * 0xBF58476D1CE4E5B9ull;
@@ -15,15 +16,16 @@ extern "C" __global__ void draw_sample(
     const int place = blockIdx.x * blockDim.x + threadIdx.x;
     const int* positives = Labels(label_lists, batch).positives;
     if (place >= size) return;
-    if (place < positive_count) {
-        sample[place] = positives[place];
-        return;
-    }
+    const auto choose = [&](int chosen) {
+        for (int center = 0; center < CENTERS; ++center)
+            sample[place * CENTERS + center] = chosen * CENTERS + center;
+    };
+    if (place < positive_count) return choose(positives[place]);
     const int64_t pool = shard_size - positive_count, wanted = size - positive_count;
     const int64_t run = place - positive_count;
     const int64_t low = run * pool / wanted, length = (run + 1) * pool / wanted - low;
     const int64_t within_run = modulo(scramble(first_counter + place), length);
     const int rank = modulo(low + within_run + scramble(last_counter), pool);
     const auto negatives_before = [&](int i) { return positives[i] - i; };
-    sample[place] = rank + count_below(rank + 1, positive_count, negatives_before);
+    choose(rank + count_below(rank + 1, positive_count, negatives_before));
 }

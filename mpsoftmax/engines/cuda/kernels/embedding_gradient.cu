@@ -8,7 +8,7 @@ extern "C" __global__ void embedding_gradient(
 ) {
     const int row = warp_number(), start = row * WIDTH;
     if (row >= batch) return;
-    const int label = Labels(label_lists, batch).rows[row];
+    const int label = Labels(label_lists, batch).closest[row];
     const float* slope = slopes + row * SLOPE_COLUMNS;
     const float share = expf(reports[row * report_columns + OTHERS] - others[row]);
     const float of_mean = slope[FOR_OTHERS] * share;

@@ -2,7 +2,8 @@
 // one batch row, and reads it twice: the second reading mostly comes from the cache.
 //
 // A row's exponentials are scaled to add up to ROW_TOTAL, and are zero at its target. So neither
-// they nor their product with the class rows can overflow in float16.
+// they nor their product with the class rows can overflow in float16. Of a class's
+// CENTERS columns, only the closest counts, and the others are zero too.
 
 constexpr int N = 16 / sizeof(operand_t);
 
@@ -29,14 +30,28 @@ struct LogitFunction {
     }
 };
 
+// Places and counts are in classes.
 struct Logits {
-    const operand_t* products;
+    operand_t* products;
     const float* biases;
     int target, count;
+    int closest[N];  // of the classes last read
 
     // The target and the padding read as minus infinity.
-    __device__ Pack<float, N> operator()(int place) const {
-        auto values = load<N>(products + place);
+    __device__ Pack<float, N> read(int place) {
+        Pack<float, N> values;
+#pragma unroll
+        for (int part = 0; part < CENTERS; ++part) {
+            const auto columns = load<N>(products + place * CENTERS + part * N);
+#pragma unroll
+            for (int j = 0; j < N; ++j) {
+                const int i = (part * N + j) / CENTERS, center = (part * N + j) % CENTERS;
+                if (center == 0 || replaces(columns.at[j], values.at[i])) {
+                    values.at[i] = columns.at[j];
+                    closest[i] = center;
+                }
+            }
+        }
         if (BIAS) {
             const auto offsets = load<N>(biases + place);
             for (int i = 0; i < N; ++i) values.at[i] += offsets.at[i];
@@ -46,6 +61,19 @@ struct Logits {
                 if (place + i == target || place + i >= count) values.at[i] = MINUS_INFINITY;
         return values;
     }
+
+    __device__ void write(int place, const Pack<float, N>& values) const {
+#pragma unroll
+        for (int part = 0; part < CENTERS; ++part) {
+            Pack<float, N> columns;
+#pragma unroll
+            for (int j = 0; j < N; ++j) {
+                const int i = (part * N + j) / CENTERS, center = (part * N + j) % CENTERS;
+                columns.at[j] = center == closest[i] ? values.at[i] : 0.0f;
+            }
+            store(products + place * CENTERS + part * N, columns);
+        }
+    }
 };
 
 // `block_scores` gets each row's log-sum-exp within the block, and its highest unchanged logit.
@@ -54,16 +82,16 @@ extern "C" __global__ void __launch_bounds__(1024) exponentials(
     float* block_scores, int first, int count, int padded_count, float limit
 ) {
     const int row = blockIdx.x, batch = gridDim.x, step = blockDim.x * N;
-    operand_t* products = block + int64_t(row) * padded_count;
-    const Logits logits = {products, biases, Labels(label_lists, batch).places[row] - first, count};
+    const int target = Labels(label_lists, batch).places[row] - first / CENTERS;
+    Logits logits = {block + int64_t(row) * padded_count, biases, target, count / CENTERS};
     const LogitFunction function = {limit, curriculum + 2 * row};
 
     // Each thread's total is relative to its own `top` so far.
     float top = FLOOR, highest = FLOOR, total = 0;
     int place = threadIdx.x * N;
 #pragma unroll 2
-    for (; place < padded_count; place += step) {
-        auto values = logits(place);
+    for (; place < padded_count / CENTERS; place += step) {
+        auto values = logits.read(place);
         float new_top = top;
         for (int i = 0; i < N; ++i) {
             if (LOGIT_FUNCTION) highest = fmaxf(highest, values.at[i]);
@@ -83,12 +111,12 @@ extern "C" __global__ void __launch_bounds__(1024) exponentials(
     // Backwards, since what was read last is the likeliest to be in the cache.
 #pragma unroll 2
     for (place -= step; place >= 0; place -= step) {
-        auto values = logits(place);
+        auto values = logits.read(place);
         for (int i = 0; i < N; ++i) {
             const float slope = function(values.at[i]);
             values.at[i] = __expf(values.at[i] - shift) * factor * slope;
         }
-        store(products + place, values);
+        logits.write(place, values);
     }
     if (threadIdx.x == 0) {
         block_scores[2 * row] = total == 0 ? FLOOR : shift + logf(total);

@@ -1,4 +1,4 @@
-// One class's gradient, finished by a warp from the block's product. With OF_BIAS the array is the
+// One row's gradient, finished by a warp from the block's product. With OF_BIAS the array is the
 // bias, taken as a matrix of one column.
 
 constexpr int COLUMNS = OF_BIAS ? 1 : WIDTH, FIRST_COLUMN = OF_BIAS ? WIDTH : 0;
@@ -14,11 +14,12 @@ struct GradientTerms {
 
 class RowGradient {
 public:
-    // The class is `row` of `array` and `place` of the block.
+    // It is `row` of `array` and `place` of the block.
     __device__ RowGradient(const GradientTerms& terms, const float* array, int row, int place)
         : terms(terms), labels(terms.label_lists, terms.batch), row(row), unit(*terms.unit),
           product(terms.product + place * GRADIENT_STRIDE + FIRST_COLUMN) {
-        first_label = count_below(row, terms.batch, [&](int i) { return labels.sorted_rows[i]; });
+        const auto sorted = [&](int i) { return labels.sorted_rows[i]; };
+        first_label = count_below(row / CENTERS, terms.batch, sorted);
         is_target = has_label(first_label);
         if (!UNIT_ROWS) return;
         float square = 0, dot = 0;
@@ -45,7 +46,7 @@ public:
 
 private:
     __device__ bool has_label(int number) const {
-        return number < terms.batch && labels.sorted_rows[number] == row;
+        return number < terms.batch && labels.sorted_rows[number] == row / CENTERS;
     }
 
     // The product's part, plus a term for each sample of this class, in the batch's order.
@@ -57,6 +58,7 @@ private:
         }
         for (int number = first_label; is_target && has_label(number); ++number) {
             const int sample = labels.order[number];
+            if (CENTERS > 1 && labels.closest[sample] != row) continue;
             const float slope = terms.slopes[sample * SLOPE_COLUMNS + FOR_TARGET];
             for (int i = 0; i < N; ++i)
                 gradient.at[i] += OF_BIAS ? slope : terms.x[sample * WIDTH + column + i] * slope;
