@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from mpsoftmax.torch import (
     ArcFace,
     ShardedSoftmaxHead,
-    clip_grad_norm_,
     keep_sharded,
     save_optimizer,
 )
@@ -51,9 +50,7 @@ for _ in range(3):
         with accelerator.accumulate(model):
             accelerator.backward(model(*batch))
             if accelerator.sync_gradients:
-                # In place of accelerator.clip_grad_norm_, which sees only this rank's shard.
-                accelerator.unscale_gradients()
-                clip_grad_norm_(model, 5.0)
+                accelerator.clip_grad_norm_(model.parameters(), 5.0)
             optimizer.step()
             optimizer.zero_grad()
 

@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.core import optimizer as parsing
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
-from mpsoftmax.torch import ShardAdamW, ShardedSoftmaxHead, ShardSGD, keep_sharded
-from mpsoftmax.torch.clip import clip_parameters, head_norm
+from mpsoftmax.torch import ShardAdamW, ShardSGD, compat, keep_sharded
 from mpsoftmax.torch.distributed.collectives import ranks_of
 from mpsoftmax.torch.distributed.ddp import gather, make_whole
 from mpsoftmax.torch.saving import state_dicts
 from mpsoftmax.torch.saving.state_tensors import ClassRange, ShardRows
+from mpsoftmax.torch.state import HeadState, heads_in
 
 __all__ = ["ShardedHeadStrategy"]
 
@@ -27,7 +26,7 @@ __all__ = ["ShardedHeadStrategy"]
 class ShardedHeadStrategy(DDPStrategy):
     """Shards the module's heads, and replicates the rest. It takes `DDPStrategy`'s arguments.
 
-    Clipping covers every shard, and a checkpoint holds the whole head and its optimizer state.
+    A checkpoint holds the whole head and its optimizer state.
     """
 
     _requeue: _DelayedSignal | None = None
@@ -38,8 +37,8 @@ class ShardedHeadStrategy(DDPStrategy):
         return self.lightning_module
 
     @property
-    def _heads(self) -> list[ShardedSoftmaxHead]:
-        return [m for m in self._module.modules() if isinstance(m, ShardedSoftmaxHead)]
+    def _heads(self) -> list[HeadState]:
+        return list(dict.fromkeys(heads_in(self._module).values()))
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -50,58 +49,26 @@ class ShardedHeadStrategy(DDPStrategy):
         # Those hooks may have made more heads.
         keep_sharded(self._module)
         for head in self._heads:
-            if head._ranks.size != self.world_size:
+            if head.ranks.size != self.world_size:
                 raise ValueError(
                     f"ShardedHeadStrategy shards a head over all {self.world_size} ranks, and this "
-                    f"one's process_group has {head._ranks.size}: leave that argument out"
+                    f"one's process_group has {head.ranks.size}: leave that argument out"
                 )
         super().setup(trainer)
-        # The trainer, not the strategy, chooses the plugin's class.
-        vars(self.precision_plugin)["clip_grad_by_norm"] = self._clip_by_norm
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Lightning's own loop steps one optimizer, so a head's is joined to the trunk's."""
         module: Any = self._module
         if module.automatic_optimization and (given := module.configure_optimizers()) is not None:
-            optimizers, schedulers, monitor = parsing._configure_optimizers(given)
-            configs = parsing._configure_schedulers_automatic_opt(schedulers, monitor)
-            others = [o for o in optimizers if not isinstance(o, ShardSGD | ShardAdamW)]
-            parsing._validate_multiple_optimizers_support(others, module)
-            parsing._validate_optimizers_attached(optimizers, configs)
-            parsing._validate_scheduler_api(configs, module)
-            self.optimizers = optimizers if others == optimizers else [_Joined(optimizers)]
+            optimizers, configs = compat.lightning_optimizers(module, given, ShardSGD | ShardAdamW)
+            ours = any(isinstance(optimizer, ShardSGD | ShardAdamW) for optimizer in optimizers)
+            self.optimizers = [_Joined(optimizers)] if ours else optimizers
             self.lr_scheduler_configs = configs
         else:
             super().setup_optimizers(trainer)
             optimizers = self.optimizers
         for optimizer in optimizers:
             state_dicts.watch(optimizer)
-
-    def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clip_parameters(self.precision_plugin.main_params(optimizer), self._heads, clip_val)
-
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
-    ) -> Any:
-        def checked_closure() -> Any:
-            result = closure()
-            self._share_overflow()
-            return result
-
-        scaled = getattr(self.precision_plugin, "scaler", None) is not None
-        step_closure = checked_closure if scaled else closure
-        return super().optimizer_step(optimizer, step_closure, model, **kwargs)
-
-    @torch.no_grad()
-    def _share_overflow(self) -> None:
-        """A `GradScaler` sees only its own rank's shard, and all ranks must skip the same steps."""
-        for head in self._heads:
-            stored = {role: p for role, p in head.named_parameters() if p.grad is not None}
-            if stored:
-                zero_or_nan = head_norm(head, stored) * 0
-                for parameter in stored.values():
-                    assert parameter.grad is not None
-                    parameter.grad[0] += zero_or_nan
 
     def on_train_start(self) -> None:
         slurm = self.cluster_environment
@@ -143,9 +110,8 @@ class ShardedHeadStrategy(DDPStrategy):
         # Spawned ranks end here, and rank 0's state dict goes back to the main process.
         if self._start_method != "popen" and self.lightning_module is not None:
             for head in self._heads:
-                if head._ranks.size > 1:
+                if head.ranks.size > 1:
                     make_whole(head)
-        vars(self.precision_plugin).pop("clip_grad_by_norm", None)
         self._requeue = None  # The trainer restores the signal's handler.
         super().teardown()
 

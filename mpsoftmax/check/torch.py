@@ -11,6 +11,7 @@ from mpsoftmax.check import compiled, torch_training
 from mpsoftmax.check.dense import CASES, Problem, Step, errors, make_problem
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.torch import ShardedSoftmaxHead, ShardSGD
+from mpsoftmax.torch.distributed.collectives import ranks_of
 
 
 def check(engine: str, devices: Devices) -> dict[str, list[float]]:
@@ -24,7 +25,7 @@ def check(engine: str, devices: Devices) -> dict[str, list[float]]:
 
 
 def _step(head: ShardedSoftmaxHead, problem: Problem) -> Step:
-    ranks = head._ranks
+    ranks = ranks_of(None)
     head.set_weight(problem.weight)
     optimizer = ShardSGD(head, lr=1.0, momentum=0.9)
     x, labels = (

@@ -26,6 +26,7 @@ from mpsoftmax.torch import (
     save_optimizer,
 )
 from mpsoftmax.torch.saving.optimizers import to_host
+from mpsoftmax.torch.state import heads
 
 # Each rank keeps its own running statistics. PyTorch 2.13 renamed the switch.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -151,11 +152,11 @@ class TorchLearner:
 
         So a resumed run begins with a step that the guard throws away.
         """
-        scaler, calls = self._scaler.state_dict(), self.head._sampling.calls
+        scaler, calls = self._scaler.state_dict(), heads[self.head].sampling.calls
         carried = {name: tensor.clone() for name, tensor in self.carried.items()}
         self._guard.step(lambda: self._passes(batches) * math.nan)
         self._scaler.load_state_dict(scaler)
-        self.head._sampling.calls, self.carried, self._rehearses = calls, carried, False
+        heads[self.head].sampling.calls, self.carried, self._rehearses = calls, carried, False
 
     def save(self, directory: Path) -> None:
         self.head.save(directory / "head")

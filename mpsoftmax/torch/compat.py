@@ -1,28 +1,36 @@
-"""What the head needs of PyTorch that has no public or no local way. A test pins each of them.
+"""Every private name of PyTorch and Lightning that the head needs. A test pins each.
 
-The Triton engine's copy of the weight has two more such calls, in `engines/operand_copy.py`.
+The Triton engine's copy of the weight has two more, in `engines/operand_copy.py`.
 """
 
 from __future__ import annotations
 
 import sys
-import traceback
-import weakref
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim.optimizer import _foreach_supported_types as _foreach_parameters
+from torch.utils._foreach_utils import _foreach_supported_types as _foreach_gradients
+
+T = TypeVar("T", bound=Tensor)
+aten = torch.ops.aten
 
 # Where `torch.distributed.checkpoint` copies a state dict, and where it compares its shapes.
 CHECKPOINT_MODULES = ("torch.distributed.checkpoint.", "torch.distributed._state_dict_utils.")
 LOAD_PLANNER = "torch.distributed.checkpoint.default_planner."
-GET_STATE_DICT = "torch.distributed.checkpoint.state_dict"
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+flatten, unflatten = _flatten_dense_tensors, _unflatten_dense_tensors
+foreach_norm, foreach_copy = torch._foreach_norm, torch._foreach_copy_
+FOREACH_SCALING = (aten._foreach_mul_, aten._foreach_div_, aten._foreach_zero_)
+UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_
+# The base of BatchNorm and InstanceNorm.
+Normalizer = _NormBase
 
 
 def caller() -> str:
@@ -34,10 +42,23 @@ def caller() -> str:
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else ""
 
 
-def inside(module: str) -> bool:
-    """Whether a function of this module has led to the present call."""
-    frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_globals.get("__name__") == module for frame, _ in frames)
+def version(tensor: Tensor) -> int:
+    """How often it and its views have been written to."""
+    return tensor._version
+
+
+def tensor_without_memory(kind: type[T], shape: Any, like: Tensor) -> T:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def writes(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Otherwise one tensor of this class would make an optimizer or a clip take its slow path."""
+    _foreach_parameters.append(kind)
+    _foreach_gradients.append(kind)
 
 
 def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -45,9 +66,19 @@ def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return "_optimizer_state_dict_post_hooks" in vars(optimizer)
 
 
+def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its step takes `GradScaler`'s overflow flag."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     """Without importing the class, which is slow."""
     return hasattr(tensor, "device_mesh")
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Without coalescing it."""
+    return tensor._values()
 
 
 def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
@@ -63,8 +94,8 @@ def make_ddp_ignore(model: torch.nn.Module, names: list[str]) -> None:
     )
 
 
-def has_gradient_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def group_named(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
@@ -78,13 +109,17 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
-def after_every_optimizer_step(method: Callable[[torch.optim.Optimizer], None]) -> None:
-    """Call `method` while its object lives. A head cannot know who else holds its weight."""
-    weak = weakref.WeakMethod(method)
+def lightning_optimizers(module: Any, given: Any, joined: Any) -> tuple[list[Any], list[Any]]:
+    """The optimizers and schedulers in what `configure_optimizers` gave, as Lightning checks them.
 
-    def hook(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if (alive := weak()) is not None:
-            alive(optimizer)
+    Those of the class `joined` do not count against its limit of one optimizer.
+    """
+    from lightning.pytorch.core import optimizer as parsing
 
-    handle = register_optimizer_step_post_hook(hook)
-    weakref.finalize(method.__self__, handle.remove)  # type: ignore[attr-defined]
+    optimizers, schedulers, monitor = parsing._configure_optimizers(given)
+    configs = parsing._configure_schedulers_automatic_opt(schedulers, monitor)
+    others = [optimizer for optimizer in optimizers if not isinstance(optimizer, joined)]
+    parsing._validate_multiple_optimizers_support(others, module)
+    parsing._validate_optimizers_attached(optimizers, configs)
+    parsing._validate_scheduler_api(configs, module)
+    return optimizers, configs

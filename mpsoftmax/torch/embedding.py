@@ -13,14 +13,15 @@ from torch import Tensor
 from mpsoftmax.core import checks
 from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.lookup import check_tied, look_up
-from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.core.passes import LookupPass
-from mpsoftmax.torch.gradient import Validity, gradient_factor
+from mpsoftmax.core.shard import Shard
+from mpsoftmax.torch.gradient import unstored_gradient
 from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.state import HeadState, heads
 from mpsoftmax.torch.step import device_checks, graphs, inputs
-from mpsoftmax.torch.step.function import refuse_second_derivative, refuse_stored_gradient
-from mpsoftmax.torch.step.probe import Probe
+from mpsoftmax.torch.step.function import refuse_second_derivative, stored_gradient
+from mpsoftmax.torch.step.gradient_value import Term, Validity, one_or_nan
 
 # `LocalBatch.mode` of a lookup. It differs from those of the head's own calls.
 _LOOKUP_MODE = 64
@@ -42,7 +43,7 @@ class ShardedEmbedding(torch.nn.Module):
             raise TypeError(f"head must be a ShardedSoftmaxHead, not a {type(head).__name__}")
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be one of torch's floating-point types, not {dtype!r}")
-        check_tied(head._options)
+        check_tied(heads[head].options)
         self.dtype = dtype
         # Not a child, so that a trunk that holds this module can go inside DDP.
         self.__dict__["_head"] = head
@@ -83,69 +84,59 @@ class ShardedEmbedding(torch.nn.Module):
             return inputs.LocalBatch(tokens.numel(), False, tokens.is_floating_point(), mode)
 
         # A lookup's size is no part of `fixed_batch`'s promise, so the hosts always agree on it.
-        whole = head._start_agreeing(describe, graphs.capturing(head.weight.device))()
+        whole = head._caller.start_agreeing(describe, graphs.capturing(head.weight.device))()
         shape = (*tokens.shape, head.in_features)
         if not any(whole.sizes):
             return head.weight.new_empty(shape, dtype=self.dtype)
-        with head._ranks.failures:
-            vectors = _look_up(head, inputs.widened(tokens, whole), whole, learning)
+        if learning:
+            head._caller.prepare_to_learn(heads[head].parameters)
+        with heads[head].ranks.failures:
+            vectors = _look_up(heads[head], inputs.widened(tokens, whole), whole, learning)
         return vectors.reshape(shape).to(self.dtype)
 
 
-def _look_up(
-    head: ShardedSoftmaxHead, tokens: Tensor, whole: inputs.GlobalBatch, learning: bool
-) -> Tensor:
-    shard, parameters = head._bound_shard(), head._own_parameters()
-    deferred = head._deferred_gradient() if learning else None
-    probe = deferred.new_probe() if deferred is not None and deferred.takes(parameters) else None
-    exchange = head._ranks.exchange(shard.ops, whole.sizes)
-    everyone = inputs.Labels(
-        exchange.share(tokens)[0], checks.Classes(head.num_classes, noun="token")
-    )
+def _look_up(head: HeadState, tokens: Tensor, whole: inputs.GlobalBatch, learning: bool) -> Tensor:
+    parameters, known = head.parameters, checks.Classes(head.options.num_classes, noun="token")
+    shard, unstored = head.shard(parameters), learning and bool(head.deferral_for(parameters))
+    exchange = head.ranks.exchange(shard.ops, whole.sizes)
+    everyone = inputs.Labels(exchange.share(tokens)[0], known)
     classes, good = everyone.on_device()
-    later = probe is not None and device_checks.reading_waits(tokens)
+    later = unstored and device_checks.reading_waits(tokens)
     check = None if later else device_checks.DeviceCheck(everyone.table, everyone.test)
     vectors, (rows,) = look_up([shard], exchange, [classes])
     if check is None:
-        head._later_checks.add_to_step(everyone.table, everyone.test)
+        head.later_checks.add_to_step(everyone.table, everyone.test)
     else:
         check.finish()
     if not learning:
         return vectors
-    lookup = _Lookup(shard.ops, exchange, rows, good)
-    return _LookupFunction.apply(
-        head.weight if probe is None else probe.tensor, vectors, lookup, probe
-    )
+    lookup = _Lookup(head, shard, exchange, rows, good if unstored else None)
+    return _LookupFunction.apply(parameters[0], vectors, lookup)
 
 
 class _Lookup(NamedTuple):
-    ops: Ops
+    head: HeadState
+    shard: Shard
     exchange: Exchange
     rows: Tensor  # (B,) each token's row in the shard, or -1
-    tokens_good: Tensor
+    tokens_good: Tensor | None  # for an unstored gradient
 
 
 class _LookupFunction(torch.autograd.Function):
-    """Returns this rank's `vectors`. `source` is the weight, or the probe's tensor."""
+    """Returns this rank's `vectors`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, source: Tensor, vectors: Tensor, lookup: _Lookup, probe: Probe | None
-    ) -> Tensor:
-        ctx.source, ctx.lookup, ctx.probe = source, lookup, probe
+    def forward(ctx: Any, weight: Tensor, vectors: Tensor, lookup: _Lookup) -> Tensor:
+        ctx.lookup, ctx.weight = lookup, weight.detach()
         return vectors.detach()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        (ops, exchange, rows, good), gradient = ctx.lookup, None
+        head, shard, exchange, rows, good = ctx.lookup
         # The objective is the mean over ranks, as in DDP.
-        grad_output = exchange.share(grad_output)[0] / exchange.processes
-        if ctx.probe is not None:
-            factor = gradient_factor(grad_output, grad_output.new_zeros(()))
-            ctx.probe.send(LookupPass(rows, grad_output), Validity(factor, good))
-        else:
-            refuse_stored_gradient(ctx.source)
-            gradient = ops.full(ctx.source.shape, 0)
-            ops.add_rows(gradient, rows, grad_output)
-        return gradient, None, None, None
+        backward = LookupPass(rows, exchange.share(grad_output)[0] / exchange.processes)
+        if good is None:
+            return stored_gradient(shard, backward, ctx.weight, None).weight, None, None
+        validity = Validity(one_or_nan(backward.grad_output, grad_output.new_zeros(())), good)
+        return unstored_gradient(head, shard, ctx.weight, Term.of(backward, validity)), None, None

@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
-from torch.nn.modules.batchnorm import _NormBase
 
 from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.gradient import GradientFactor
+from mpsoftmax.torch.gradient import ShardGradient
 from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.modules import Modules, ModuleSet
 
@@ -56,7 +54,7 @@ class StepGuard:
         self._normalizers = {
             name: module
             for name, module in self._model.modules.items()
-            if isinstance(module, _NormBase | ShardedSoftmaxHead)
+            if isinstance(module, compat.Normalizer | ShardedSoftmaxHead)
         }
         self._verdict: Verdict | None = None
         # The parameters whose optimizer state a step has filled.
@@ -111,7 +109,7 @@ class StepGuard:
         largest = [loss.new_zeros((), dtype=torch.float32)] * len(parameters)
         if gradients:
             for place, norm in zip(
-                gradients, torch._foreach_norm(list(gradients.values()), math.inf)
+                gradients, compat.foreach_norm(list(gradients.values()), math.inf)
             ):
                 largest[place] = norm
         mean = loss.float().mean().reshape(1) if loss.numel() else largest[0].new_zeros(1)
@@ -130,7 +128,7 @@ class StepGuard:
     def _update(self, verdict: Verdict) -> None:
         moving = {id(p) for p in self._trained() if p.grad is not None}
         # Fused SGD leaves its momentum uninitialised if it is told to skip its first step.
-        if moving <= self._stepped and all(map(_skips_on_device, self._optimizers)):
+        if moving <= self._stepped and all(map(compat.skips_on_device, self._optimizers)):
             flag = verdict.bad.float()
             for optimizer in self._optimizers:
                 vars(optimizer).update(found_inf=flag, grad_scale=None)
@@ -144,20 +142,16 @@ class StepGuard:
             self._stepped |= moving
         else:
             for head in self._model.heads:
-                head._end_step()
+                head.end_step()
 
 
 def _own_values(gradient: Any) -> Tensor:
-    """What this rank stores of a gradient, as a plain tensor."""
+    """A plain tensor that is finite if this rank's part of the gradient is."""
+    if isinstance(gradient, ShardGradient):
+        return gradient.value.witness()
     if compat.is_dtensor(gradient):
         return gradient.to_local()
-    if gradient.is_sparse:
-        return gradient._values()
-    return gradient.as_subclass(Tensor) if isinstance(gradient, GradientFactor) else gradient
-
-
-def _skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
+    return compat.sparse_values(gradient) if gradient.is_sparse else gradient
 
 
 def _update_scale(scaler: torch.amp.GradScaler, bad: Tensor) -> None:
@@ -175,14 +169,14 @@ class _Statistics:
         self._groups: dict[torch.dtype, list[Tensor]] = {}
         self._owners: dict[int, str] = {}
         for owner, module in modules.items():
-            for name, buffer in module._buffers.items():
-                if buffer is not None and name != "class_range":
+            for name, buffer in module.named_buffers(recurse=False):
+                if name != "class_range":
                     self._groups.setdefault(buffer.dtype, []).append(buffer)
                     self._owners[id(buffer)] = owner
         self._before = [flat.clone() for flat in self._flat()]
 
     def _flat(self) -> list[Tensor]:
-        return [_flatten_dense_tensors(group) for group in self._groups.values()]
+        return [compat.flatten(group) for group in self._groups.values()]
 
     def measure(self) -> list[Tensor]:
         self._after = self._flat()
@@ -198,7 +192,7 @@ class _Statistics:
     def restore(self, bad: Tensor) -> None:
         for group, before, after in zip(self._groups.values(), self._before, self._after):
             kept = torch.where(bad, before, after)
-            torch._foreach_copy_(group, _unflatten_dense_tensors(kept, group))
+            compat.foreach_copy(group, compat.unflatten(kept, group))
 
 
 class Verdict:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.torch.distributed.collectives import OneRank, Ranks, ranks_of
-from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.state import heads
 
 Modules = torch.nn.Module | Iterable[torch.nn.Module]
 
@@ -28,22 +28,20 @@ class ModuleSet:
             for name, module in root.named_modules(prefix=prefix):
                 names.setdefault(module, name)
         self.modules = {name: module for module, name in names.items()}
-        self.heads = [module for module in names if isinstance(module, ShardedSoftmaxHead)]
+        self.heads = [heads[module] for module in names if module in heads]
         self._default_ranks = OneRank() if self.heads else ranks_of(None)
 
     @property
     def ranks(self) -> Ranks | OneRank:
         """`keep_sharded` may change a head's."""
-        return self.heads[0]._ranks if self.heads else self._default_ranks
+        return self.heads[0].ranks if self.heads else self._default_ranks
 
     def parameters(self) -> dict[int, tuple[str, Tensor]]:
-        """By `id`. A gradient that is not stored has its proxy here, under the head's name."""
+        """With their names, by `id`."""
         found: dict[int, tuple[str, Tensor]] = {}
         for owner, module in self.modules.items():
             for name, parameter in module.named_parameters(owner, recurse=False):
                 found.setdefault(id(parameter), (name, parameter))
-            if isinstance(module, ShardedSoftmaxHead) and (deferred := module._deferred_gradient()):
-                found[id(deferred.proxy)] = (owner, deferred.proxy)
         return found
 
     def trained_by(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, Tensor]]:

@@ -1,209 +1,185 @@
-"""Optimizers that update the head a block at a time, and never store its gradient."""
+"""Optimizers that update a head a block at a time, without storing its gradient."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from mpsoftmax.core.checks import real_number
-from mpsoftmax.core.queue import PassQueue
+from mpsoftmax.core.ops import as_rows
+from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.rounding import NoiseKey
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
-from mpsoftmax.torch.gradient import spot_check, version_of
-from mpsoftmax.torch.head import ShardedSoftmaxHead
-from mpsoftmax.torch.saving import state_dicts
-from mpsoftmax.torch.step import device_checks, graphs
+from mpsoftmax.torch.gradient import value_of
+from mpsoftmax.torch.saving import migrations, state_dicts
+from mpsoftmax.torch.state import Deferral, HeadState, heads_of
+from mpsoftmax.torch.step import graphs
+from mpsoftmax.torch.step.gradient_value import GradientValue, store_gradients
+
+Trained = torch.nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]]
+Group = dict[str, Any]
+_BLOCK_ELEMENTS = 2**24
 
 
-class _Rule(NamedTuple):
-    """How one parameter steps."""
+class _Step(NamedTuple):
+    """How the weight or the bias steps."""
 
+    gradient: GradientValue
     rule: SGD | AdamW
     state: list[Tensor]
     # The number of steps so far, if AdamW's corrections or stochastic rounding need it.
     steps: Tensor | None
 
 
-def _require_same_weights(same: np.ndarray | bool) -> None:
-    if not same:
-        raise ValueError(
-            "the head's weight changed between the forward pass and the step, where ShardSGD and "
-            "ShardAdamW compute its gradient: for SAM, AWP and the like, train the head with a "
-            "torch.optim optimizer"
-        )
+class _Head(NamedTuple):
+    module: torch.nn.Module
+    deferral: Deferral
+    replay: graphs.Replay[None]
 
 
 class _ShardOptimizer(torch.optim.Optimizer):
     # GradScaler then hands over its scale and overflow flag, and does not wait for the GPU.
     _step_supports_amp_scaling = True
-    # Its step calls `Placement.before_step` itself, so the hook need not search all heads.
-    _knows_its_head = True
 
-    def __init__(self, head: ShardedSoftmaxHead, defaults: dict[str, Any], states: int) -> None:
-        if not isinstance(head, ShardedSoftmaxHead):
-            raise TypeError(
-                f"{type(self).__name__} takes the ShardedSoftmaxHead itself, not a "
-                f"{type(head).__name__}"
-            )
+    def __init__(self, trained: Trained, defaults: Group) -> None:
         lr = defaults["lr"]
         real_number("lr", lr.item() if isinstance(lr, Tensor) and lr.ndim == 0 else lr, 0)
         real_number("weight_decay", defaults["weight_decay"], 0)
-        self._take_charge(head, states)
-        super().__init__([*head.parameters(), self._deferred.proxy], defaults)
-        state_dicts.watch(self)
+        self._heads: dict[HeadState, _Head] = {}
+        super().__init__(
+            trained.parameters() if isinstance(trained, torch.nn.Module) else trained, defaults
+        )
+        if not self._heads:
+            raise TypeError(
+                f"{type(self).__name__} was given no ShardedSoftmaxHead, nor the parameters of "
+                "one: use a torch.optim optimizer"
+            )
 
-    def _take_charge(self, head: ShardedSoftmaxHead, states: int) -> None:
-        self._head, self._deferred = head, head._defer_gradient()
-        self._deferred.state_copies = states
-        self._deferred.optimizers.add(self)
-        self._replay: graphs.Replay[None] = graphs.Replay()
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        self._find_heads()
+
+    def _find_heads(self) -> None:
+        copies = 2 if "betas" in self.defaults else int(self.defaults["momentum"] > 0)
+        for head in heads_of(self):
+            if head not in self._heads:
+                self._heads[head] = _Head(head.module(), head.defer(self, copies), graphs.Replay())
+        state_dicts.watch(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy trains a copy of the head."""
-        return super().__getstate__() | {"trains": (self._head, self._deferred.state_copies)}
+        return super().__getstate__() | {"heads": [head.module for head in self._heads.values()]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # `load_state_dict` comes through here too, without a head.
-        super().__setstate__({key: value for key, value in state.items() if key != "trains"})
-        if "trains" in state:
-            self._take_charge(*state["trains"])
-            self.param_groups[0]["params"][-1] = self._deferred.proxy
+        # `load_state_dict` comes through here too, without the heads.
+        state = migrations.pickled_optimizer(state)
+        super().__setstate__({key: value for key, value in state.items() if key != "heads"})
+        if "heads" in state:
+            self._heads = {}
+            self._find_heads()
 
     def state_dict(self) -> dict[str, Any]:
         """Before a first step it has zeros, since a distributed load fills only what is there."""
-        state_dicts.refuse_get_state_dict(self)
-        new = [p for p in self._head._own_parameters() if p.requires_grad and not self.state.get(p)]
-        for parameter in new:
-            self._rule(parameter)
+        trained = [(p, group) for group in self.param_groups for p in group["params"]]
+        new = [(p, group) for p, group in trained if p.requires_grad and not self.state.get(p)]
+        for parameter, group in new:
+            self._rule(parameter, group)
         state = super().state_dict()
-        for parameter in new:
+        for parameter, _ in new:
             self.state.pop(parameter, None)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._head.weight.is_meta and state_dict["state"]:
+        if state_dict["state"] and any(head.parameters[0].is_meta for head in self._heads):
             raise ValueError(
                 f"{type(self).__name__}'s state would be lost on the meta device, where its head "
                 "still is: load the head first"
             )
-        super().load_state_dict(state_dict)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self.param_groups:
-            raise ValueError(f"{type(self).__name__} updates only its head: use another optimizer")
-        super().add_param_group(param_group)
+        super().load_state_dict(migrations.optimizer_state(self, state_dict))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._deferred.clear()
-        self._deferred.bypassed_by = None
-        for parameter in self._deferred.parameters:
-            parameter.grad = None
+        # PyTorch's method starts a profiler's record, and a small head's step is bound by the host.
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if set_to_none or parameter.grad is None:
+                    parameter.grad = None
+                else:
+                    parameter.grad.detach().zero_()
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply the accumulated gradient and clear it, so that a second `step` does nothing."""
-        head, deferred, loss = self._head, self._deferred, None
-        head._placement.before_step(head, self)
+        """It clears a head's gradient, which cannot be computed once the weight has changed."""
+        loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        parameters = head._own_parameters()
-        with head._ranks.failures:
-            deferred.bypassed_by = None
-            deferred.check_in_charge()
-            if parameters[0].grad is not None or parameters[-1].grad is not None:
-                state_dicts.refuse_get_state_dict(self)
-                raise ValueError(
-                    f"the head's parameters have a stored gradient, which {type(self).__name__} "
-                    "would drop. If they have hooks, or are used outside the head or through "
-                    "functional_call, train them with a torch.optim optimizer"
-                )
-            if queue := deferred.queue():
-                _require_same_weights(deferred.weight_versions <= {version_of(parameters[0])})
-                # Kernels write behind autograd's back.
-                increment_version(parameters[0])
-                self._apply_passes(queue, parameters)
-                deferred.replay_in_use = False
-        head._end_step()
+        groups = {id(p): g for g in self.param_groups for p in g["params"] if p.grad is not None}
+        scaling = [getattr(self, "grad_scale", None), getattr(self, "found_inf", None)]
+        for head in self._heads:
+            parameters = head.parameters
+            own = [groups.pop(id(parameter), None) for parameter in parameters]
+            if any(own):
+                with head.ranks.failures:
+                    self._step_head(head, parameters, own, scaling)
+            head.end_step()
+        for group in self.param_groups if groups else ():
+            if others := [p for p in group["params"] if id(p) in groups]:
+                with torch.no_grad():
+                    self._step_others(others, group, *scaling)
         return loss
 
-    def _weights_are_the_passes(self, weight: Tensor) -> Tensor | None:
-        """False on the device if the weight has changed since a pass, which is an error."""
-        if not self._deferred.weight_bits:
-            return None
-        same = (torch.stack(self._deferred.weight_bits) == spot_check(weight)).all()
-        if device_checks.reading_waits(same):
-            self._head._later_checks.alarm_unless(same, same, _require_same_weights)
-        else:
-            _require_same_weights(bool(same))
-        return same
-
-    def _apply_passes(self, queue: PassQueue, parameters: list[Tensor]) -> None:
-        deferred, head, shard = self._deferred, self._head, self._head._bound_shard(parameters)
-        lr = self.param_groups[0]["lr"]
-        if graphs.capturing(shard.weight.device):
-            self._check_capture(lr)
-        rules = [self._rule(p) if p.requires_grad else None for p in parameters]
-        lr = lr.detach() if isinstance(lr, Tensor) else float(lr)
-        scalars = [lr, getattr(self, "grad_scale", None), getattr(self, "found_inf", None)]
-        apply = partial(self._apply, shard, rules, queue)
-        if not deferred.replayed_alone():
-            apply(*scalars)
-            return
-        operand = operand_copy_of(shard)
-        arrays = [r and (r.rule, graphs.addresses(*r.state, r.steps)) for r in rules]
-        self._replay(
-            (deferred.backward_replay.result, operand.place, head._sampling.seed, *arrays),
-            apply,
-            scalars,
-            shard.weight.device,
-        )
-        if rules[0] is not None:
-            operand.mark(shard.weight)
-
-    @torch.no_grad()
-    def _apply(
-        self, shard: Shard, rules: list[_Rule | None], queue: PassQueue, *scalars: Any
+    def _step_head(
+        self, head: HeadState, parameters: list[Any], groups: list[Any], scaling: list[Any]
     ) -> None:
-        """The step's work on the device, which decides by itself whether the step happens."""
-        factor, (lr, loss_scale, overflow) = self._deferred.factor, scalars
-        flags = [self._weights_are_the_passes(shard.weight), self._deferred.labels_good]
-        if overflow is not None:
-            flags.append(overflow.sum() == 0)
-        enabled = torch.stack([flag for flag in flags if flag is not None]).all()
-        scale = factor if loss_scale is None else factor / loss_scale.reshape(())
-        lr = lr.to(scale) if isinstance(lr, Tensor) else shard.ops.full((), lr)
+        """The lists have the weight's entry and the bias's. One without a gradient has no group."""
+        shard, deferral, replay = head.shard(parameters), *self._heads[head][1:]
+        values = [group and value_of(head, p.grad) for p, group in zip(parameters, groups)]
+        lead = next(value for value in values if value)
+        lead.require_current()
+        for value in filter(None, values):
+            if not value.terms or (value is not lead and value.losses != lead.losses):
+                value.compute()
+        if len(head.unstored) > sum(1 for value in values if value and value.terms):
+            store_gradients(head, but=values)
+        steps, scalars = [], []
+        for parameter, value, group in zip(parameters, values, groups):
+            steps.append(value and _Step(value, *self._rule(parameter, group)))
+            scalars += [self._lr(group, shard.weight.device), value.factor] if value else [None] * 2
+        # Kernels write behind autograd's back.
+        increment_version(parameters)
+        apply, replayed = partial(_apply, head, shard, steps), deferral.backward_replay.result
+        # Graphs can repeat the step if they made its only pass, which then lies where it did.
+        alone = all(len(v.terms) == 1 and replayed and replayed.made(*v.terms) for v in values if v)
+        if not alone:
+            apply(*scaling, *scalars)
+        else:
+            operand = operand_copy_of(shard)
+            arrays = [s and (s.rule, graphs.addresses(*s.state, s.steps)) for s in steps]
+            signature = (replayed, operand.place, head.sampling.seed, *arrays)
+            replay(signature, apply, [*scaling, *scalars], shard.weight.device)
+            if steps[0] is not None:
+                operand.mark(shard.weight)
+        for parameter, value in zip(parameters, values):
+            if value:
+                parameter.grad = None
 
-        def update(array: Tensor, rule: _Rule) -> TensorUpdate:
-            steps, key = rule.steps, None
-            if steps is not None:
-                steps.add_(enabled)
-                if array.dtype != torch.float32:
-                    first = shard.classes.start * array[0].numel()
-                    key = NoiseKey.of(steps, self._head._sampling.seed, first)
-            return TensorUpdate(rule.rule, rule.state, lr, scale, enabled, key)
-
-        weight, bias = (
-            r and update(a, r) for a, r in zip_longest((shard.weight, shard.bias), rules)
-        )
-        with torch.autocast(scale.device.type, enabled=False):
-            queue.step(shard, weight, bias)
-
-    def _check_capture(self, lr: Any) -> None:
-        if not (isinstance(lr, Tensor) and lr.is_cuda):
+    def _lr(self, group: Group, device: torch.device) -> Tensor | float:
+        lr = group["lr"]
+        if graphs.capturing(device) and not (isinstance(lr, Tensor) and lr.is_cuda):
             raise ValueError(
                 f"a CUDA graph would keep the learning rate at {lr} for ever: give "
                 f"{type(self).__name__} its lr as a tensor on the GPU"
             )
+        return lr.detach() if isinstance(lr, Tensor) else float(lr)
 
     def _state(self, parameter: Tensor, name: str) -> Tensor:
         state = self.state[parameter]
@@ -215,21 +191,76 @@ class _ShardOptimizer(torch.optim.Optimizer):
 
     def _steps(self, parameter: Tensor) -> Tensor:
         """How many steps it has taken, on its device."""
-        state = self.state[parameter]
-        steps = state["step"] if "step" in state else parameter.new_zeros((), dtype=torch.float32)
-        state["step"] = steps.to(parameter.device)
+        state, device = self.state[parameter], parameter.device
+        steps = state["step"] if "step" in state else torch.zeros((), dtype=torch.float32)
+        state["step"] = steps.to(device)
         return state["step"]
 
-    def _rule(self, parameter: Tensor) -> _Rule:
+    def _rule(self, parameter: Tensor, group: Group) -> tuple[Any, list[Tensor], Tensor | None]:
+        """The rest of a `_Step`."""
+        raise NotImplementedError
+
+    def _step_others(self, parameters: list[Any], group: Group, scale: Any, skip: Any) -> None:
+        """Those outside the heads, by PyTorch's fused kernel."""
         raise NotImplementedError
 
 
+@torch.no_grad()
+def _apply(
+    head: HeadState, shard: Shard, steps: list[Any], loss_scale: Any, overflow: Any, *scalars: Any
+) -> None:
+    """A head's step on the device, which decides by itself whether the step happens."""
+    ops, lead = shard.ops, next(step.gradient for step in steps if step)
+    flags = lead.usable() + ([] if overflow is None else [overflow.sum() == 0])
+    enabled = torch.stack(flags).all() if flags else ops.full((), 1).bool()
+
+    def update(array: Tensor, step: _Step, *numbers: Any) -> TensorUpdate:
+        lr, scale = (
+            n.to(array.device).float() if torch.is_tensor(n) else ops.full((), n) for n in numbers
+        )
+        scale, key = scale if loss_scale is None else scale / loss_scale.reshape(()), None
+        if step.steps is not None:
+            step.steps.add_(enabled)
+            if array.dtype != torch.float32:
+                first = shard.classes.start * array[0].numel()
+                key = NoiseKey.of(step.steps, head.sampling.seed, first)
+        return TensorUpdate(step.rule, step.state, lr, scale, enabled, key)
+
+    parts = zip((shard.weight, shard.bias), steps, scalars[::2], scalars[1::2])
+    fused: list[TensorUpdate | None] = [None, None]
+    stored = []
+    for place, (array, step, lr, factor) in enumerate(parts):
+        if step and step.gradient.stored is None:
+            fused[place] = update(array, step, lr, factor)
+        elif step:
+            stored.append((update(array, step, lr, factor), array, step.gradient.stored))
+    with torch.autocast(shard.weight.device.type, enabled=False):
+        if any(fused):
+            lead.queue().step(shard, *fused)
+        for arguments in stored:
+            _apply_stored(*arguments, sampled=head.options.sample_rate < 1)
+
+
+def _apply_stored(update: TensorUpdate, array: Tensor, gradient: Tensor, sampled: bool) -> None:
+    """With sampling, rows without a gradient stay as they are, as if it had not been stored."""
+    gradient = as_rows(gradient)
+    size = max(1, _BLOCK_ELEMENTS // gradient[0].numel())
+    blocks: Any = map(as_slice, blocks_of(range(len(gradient)), size))
+    if sampled:
+        blocks = gradient.reshape(len(gradient), -1).any(1).nonzero()[:, 0].split(size)
+    for rows in blocks:
+        update.apply(array, gradient[rows].to(torch.float32, copy=True), rows)
+
+
 class ShardSGD(_ShardOptimizer):
-    """`torch.optim.SGD` for a head. With sampling, it touches only the sampled rows."""
+    """`torch.optim.SGD` for a head, or for a module or parameters that include one.
+
+    With sampling, it touches only the head's sampled rows.
+    """
 
     def __init__(
         self,
-        head: ShardedSoftmaxHead,
+        head: Trained,
         lr: float | Tensor,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
@@ -237,30 +268,32 @@ class ShardSGD(_ShardOptimizer):
         nesterov: bool = False,
     ) -> None:
         real_number("momentum", momentum, 0, above=nesterov)
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-        }
-        super().__init__(head, defaults, states=int(momentum > 0))
+        settings = {"momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
+        super().__init__(head, {"lr": lr, **settings})
 
-    def _rule(self, parameter: Tensor) -> _Rule:
-        group = self.param_groups[0]
+    def _rule(self, parameter: Tensor, group: Group) -> tuple[Any, list[Tensor], Tensor | None]:
         state = [self._state(parameter, "momentum_buffer")] if group["momentum"] else []
         steps = None if parameter.dtype == torch.float32 else self._steps(parameter)
-        return _Rule(SGD(group["momentum"], group["weight_decay"], group["nesterov"]), state, steps)
+        return SGD(group["momentum"], group["weight_decay"], group["nesterov"]), state, steps
+
+    def _step_others(self, parameters: list[Any], group: Group, scale: Any, skip: Any) -> None:
+        momenta = [
+            self._state(p, "momentum_buffer") if group["momentum"] else None for p in parameters
+        ]
+        settings = {name: group[name] for name in ("lr", "momentum", "weight_decay", "nesterov")}
+        settings |= {"grad_scale": scale, "found_inf": skip, "dampening": 0.0, "maximize": False}
+        sgd(parameters, [p.grad for p in parameters], momenta, fused=True, **settings)
 
 
 class ShardAdamW(_ShardOptimizer):
-    """`torch.optim.AdamW` for a head. With sampling, it touches only the sampled rows.
+    """`torch.optim.AdamW`, as `ShardSGD` is `SGD`.
 
-    The bias correction counts the optimizer's steps, not each row's.
+    With sampling, the bias correction counts the optimizer's steps, not each row's.
     """
 
     def __init__(
         self,
-        head: ShardedSoftmaxHead,
+        head: Trained,
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -269,13 +302,17 @@ class ShardAdamW(_ShardOptimizer):
         real_number("eps", eps, 0, above=True)
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers in [0, 1), not {betas}")
-        defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
-        super().__init__(head, defaults, states=2)
+        settings = {"betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+        super().__init__(head, {"lr": lr, **settings})
 
-    def _rule(self, parameter: Tensor) -> _Rule:
-        group = self.param_groups[0]
+    def _rule(self, parameter: Tensor, group: Group) -> tuple[Any, list[Tensor], Tensor | None]:
         moments = [self._state(parameter, name) for name in ("exp_avg", "exp_avg_sq")]
-        beta1, beta2 = group["betas"]
-        rule = AdamW(beta1, beta2, group["eps"], group["weight_decay"])
-        steps = self._steps(parameter)
-        return _Rule(rule, [*moments, steps], steps)
+        (beta1, beta2), steps = group["betas"], self._steps(parameter)
+        return AdamW(beta1, beta2, group["eps"], group["weight_decay"]), [*moments, steps], steps
+
+    def _step_others(self, parameters: list[Any], group: Group, scale: Any, skip: Any) -> None:
+        means, squares, steps = map(list, zip(*(self._rule(p, group)[1] for p in parameters)))
+        settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}
+        settings |= dict(zip(("beta1", "beta2"), group["betas"]), amsgrad=False, maximize=False)
+        gradients, scaling = [p.grad for p in parameters], {"grad_scale": scale, "found_inf": skip}
+        adamw(parameters, gradients, means, squares, [], steps, fused=True, **scaling, **settings)

@@ -36,7 +36,7 @@ def run(problem, late=False, loss=None, **options):
     losses, x_gradient = backward(head, problem, loss)
     gradients = [p.grad for p in head.parameters()]
     if late:
-        assert gradients == [None] * len(gradients)
+        assert all(gradient.value.stored is None for gradient in gradients)
         optimizer.step()
         gradients = [optimizer.state[p]["momentum_buffer"] for p in head.parameters()]
     arrays = [a.cpu().numpy() for a in (losses, x_gradient, *gradients)]

@@ -107,7 +107,9 @@ def a_fixed_batch_needs_no_word_between_the_hosts(engine, sizes):
                 - 0.1 * dense(problem._replace(weight=weight, upstream=ones), **ARCFACE).weight
             )
             patch.setattr(collectives._Hosts, "allgather", lambda *_: pytest.fail("hosts talked"))
-            patch.setattr(head._ranks, "start_allgather", lambda *_: pytest.fail("hosts talked"))
+            patch.setattr(
+                head._state.ranks, "start_allgather", lambda *_: pytest.fail("hosts talked")
+            )
     assert_close(problem.weight - head.get_weight(), problem.weight - weight)
     with pytest.raises(ValueError, match="fixed_batch=True promises"):
         head(torch.cat([x, x, x.new_ones(1, 16)]), y.new_zeros(2 * len(y) + 1), "sum")
@@ -135,7 +137,7 @@ def steps_replay_as_graphs_between_the_collectives(engine, sizes, reduction, fix
                 head(x, on_device(problem.y[mine]), reduction).sum() * (step + dist.get_rank())
             ).backward()
             optimizer.step()
-    assert optimizer._replay._actions, "the step was not replayed"
+    assert optimizer._heads[head._state].replay._actions, "the step was not replayed"
     factors = step + np.arange(len(sizes))
     upstream = (
         np.repeat(factors, sizes) if reduction == "none" else np.full(sum(sizes), factors.sum())

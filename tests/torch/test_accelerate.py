@@ -45,17 +45,15 @@ def main(folder):
         save_optimizer(model, optimizers[-1], folder)
         optimizers[-1].state.clear()
         load_optimizer(model, optimizers[-1], folder)
-        train(accelerator, ddp, optimizers, range(2, 4), lambda m: clip_grad_norm_(m, 0.2))
+        train(
+            accelerator,
+            ddp,
+            optimizers,
+            range(2, 4),
+            lambda m: accelerator.clip_grad_norm_(m.parameters(), 0.2),
+        )
         dense.train(range(4), max_norm=0.2, accumulate=2).assert_equals(model)
 
-        def theirs(model):
-            accelerator.clip_grad_norm_(model.parameters(), 0.2)
-
-        if rank == 0 and not deferred:
-            with pytest.warns(UserWarning, match="only part of the head"):
-                accelerator.save_model(ddp, folder)
-        with pytest.raises(ValueError, match=r"mpsoftmax\.torch\.clip_grad_norm_"):
-            train(accelerator, ddp, optimizers, range(100), theirs)
         accelerator.step = 0
 
 

@@ -127,19 +127,24 @@ def no_pass_for_the_weight(head, optimizer, x, y):
 
 
 def weights_gradient_asked_for(head, optimizer, x, y):
-    torch.autograd.grad(head(x, y), head.weight, allow_unused=True)
-    with pytest.raises(ValueError, match="never stored"):
-        head(x, y)
-    head(x, y).backward(inputs=[x, head.weight])
+    (first,) = torch.autograd.grad(head(x, y) * 2, head.weight)
+    head(x * x, y).backward(inputs=[x, head.weight])
+    head.weight.grad += first
+
+
+def clipped(head, optimizer, x, y):
+    head(x, y).backward()
+    torch.nn.utils.clip_grad_norm_(head.parameters(), 0.1)
 
 
 def overflow(head, optimizer, x, y):
     (head(x, y) * float("inf")).backward()
-    assert optimizer.param_groups[0]["params"][-1].grad.isnan()
+    assert not head.weight.grad.norm().isfinite()
     optimizer.zero_grad()
     x.grad.zero_()
 
 
+@pytest.mark.filterwarnings("ignore:something needed the elements")
 @pytest.mark.parametrize(
     "unusual",
     [
@@ -152,6 +157,7 @@ def overflow(head, optimizer, x, y):
         only_another_calls_embeddings,
         no_pass_for_the_weight,
         weights_gradient_asked_for,
+        clipped,
         overflow,
     ],
 )

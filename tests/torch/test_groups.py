@@ -54,11 +54,11 @@ def test_a_rank_that_runs_out_of_memory_is_named_by_the_others():
 
     # If all fail at the same point, all may go on.
     with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(head._bound_shard().engine, "exponentials", fail)
+        patch.setattr(head._state.shard(list(head.parameters())).engine, "exponentials", fail)
         call(head, slice(2))
     time.sleep(2)
     assert call(head, slice(2)).isfinite().all()
     if rank == 1:
-        head._bound_shard().engine.exponentials = fail
+        head._state.shard(list(head.parameters())).engine.exponentials = fail
     with pytest.raises(RuntimeError, match="no room" if rank == 1 else "rank 1 failed.*no room"):
         call(head, slice(2))

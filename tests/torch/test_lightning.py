@@ -82,9 +82,6 @@ def manual_optimization(size):
 def refusals(size):
     with pytest.raises(ValueError, match="ShardedHeadStrategy"):
         make_trainer(size, strategy="ddp").fit(make_module(False))
-    by_value = {"gradient_clip_val": 0.2, "gradient_clip_algorithm": "value"}
-    with pytest.raises(ValueError, match=r"mpsoftmax\.torch\.clip_grad_norm_"):
-        make_trainer(size, **by_value).fit(make_module(True))
 
 
 def sampling_resumes(size, folder):

@@ -1,6 +1,8 @@
 """The head inside what people's training loops do: right, or an error that says what to do."""
 
 import copy
+import gc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +19,11 @@ from mpsoftmax.torch import (
     ShardAdamW,
     ShardedEmbedding,
     ShardSGD,
-    compat,
 )
 from tests.reference import SETTINGS, assert_close, dense, make_problem
 from tests.torch.harness import DEVICE, backward, make_head, on_device
 
+pytestmark = pytest.mark.filterwarnings("ignore:something needed the elements")
 ARCFACE = SETTINGS["arcface"]
 PROBLEM = make_problem(9, 40, 16)
 GRADIENT = dense(PROBLEM, **ARCFACE).weight
@@ -73,26 +75,14 @@ def test_activation_checkpointing_changes_nothing(options, reentrant, deferred):
         assert_close(ours, expected, 1e-6)
 
 
-def test_another_optimizer_that_takes_over_raises_until_the_old_one_is_gone(head):
-    old, new = ShardSGD(head, 1.0), torch.optim.SGD(head.parameters(), 1.0)
-    loss_of(head).backward()
-    new.step()
-    head.zero_grad()
-    with pytest.raises(ValueError, match="SGD holds the head's weight but got no gradient"):
-        loss_of(head)
-    del old
-    loss_of(head).backward()
-    new.step()
-    assert_stepped_once(head)
-
-
-def test_a_trunks_optimizer_may_hold_the_heads_weight_too(head):
-    optimizers = [torch.optim.SGD(head.parameters(), 1.0), ShardSGD(head, 1.0)]
+@pytest.mark.parametrize("fused", [False, True])
+def test_another_optimizer_may_take_over(head, fused):
+    _old, new = ShardSGD(head, 1.0), torch.optim.SGD(head.parameters(), 1.0, fused=fused)
     for _ in range(2):
         head.set_weight(PROBLEM.weight)
         loss_of(head).backward()
-        for optimizer in optimizers:
-            optimizer.step()
+        new.step()
+        new.zero_grad()
         assert_stepped_once(head)
 
 
@@ -109,14 +99,15 @@ def test_backward_with_inputs_reaches_the_head_only_if_asked(head):
     loss_of(head, x).backward(inputs=list(head.parameters()))
     optimizer.step()
     assert_stepped_once(head)
-    torch.autograd.grad(loss_of(head), head.weight, allow_unused=True)
-    with pytest.raises(ValueError, match=r"autograd\.grad was asked"):
-        optimizer.step()
+    head.set_weight(PROBLEM.weight)
+    assert_close(torch.autograd.grad(loss_of(head), head.weight)[0], GRADIENT)
+    assert head.weight.grad is None
 
 
 CHANGES = {
     "in place": lambda weight: weight.detach().add_(0.01),
-    "through data": lambda weight: weight.data.add_(0.01),
+    "one element through data": lambda weight: weight.data[7, 3].add_(0.01),
+    "without a version": lambda weight: torch.from_dlpack(weight.detach()).add_(0.01),
     "data assigned": lambda weight: setattr(weight, "data", weight.data + 0.01),
 }
 
@@ -136,24 +127,39 @@ def test_weights_changed_before_the_step_raise_and_stay(head, change, on_gpu, mo
     np.testing.assert_array_equal(head.get_weight(), before)
 
 
+def test_a_gradient_that_is_stored_first_survives_a_change_of_the_weight(head):
+    optimizer = ShardSGD(head, 1.0)
+    loss_of(head).backward()
+    head.weight.grad.view(-1)
+    head.weight.data[3] = 0
+    optimizer.step()
+    assert_close(head.get_weight()[3], -GRADIENT[3])
+
+
+def test_a_gradient_moves_with_its_head(head):
+    optimizer = ShardSGD(head, 1.0)
+    loss_of(head).backward()
+    assert head.to(DEVICE).half().weight.grad.value.stored is None
+    head.cpu()
+    optimizer.step()
+    assert_stepped_once(head)
+
+
+def test_a_head_with_a_gradient_is_freed():
+    head = make_head(PROBLEM)
+    optimizer = ShardSGD(head, 1.0)
+    loss_of(head).backward()
+    state = weakref.ref(head._state)
+    del head, optimizer
+    gc.collect()
+    assert state() is None
+
+
 def test_a_weight_changed_before_the_backward_pass_raises(head):
     loss = loss_of(head)
     head.weight.detach().mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
-def test_a_hook_gets_the_gradient_and_the_step_raises(head, register):
-    optimizer, seen = ShardSGD(head, 1.0), []
-    handle = getattr(head.weight, register)(seen.append)
-    assert compat.has_gradient_hooks(head.weight)
-    loss_of(head).backward()
-    assert_close(seen[0].grad if "post" in register else seen[0], GRADIENT)
-    with pytest.raises(ValueError, match="have hooks"):
-        optimizer.step()
-    handle.remove()
-    assert not compat.has_gradient_hooks(head.weight)
 
 
 def test_functional_call_gets_an_ordinary_gradient(head):
@@ -163,17 +169,6 @@ def test_functional_call_gets_an_ordinary_gradient(head):
     loss_of(head).backward()
     optimizer.step()
     assert_stepped_once(head)
-
-
-@pytest.mark.parametrize("foreach", [False, True])
-@pytest.mark.parametrize("clip", ["clip_grad_norm_", "clip_grad_value_"])
-def test_pytorchs_clipping_over_the_optimizers_parameters_raises(head, clip, foreach):
-    optimizer = ShardSGD(head, 1.0)
-    loss_of(head).backward()
-    with pytest.raises(
-        (ValueError, RuntimeError), match=r"mpsoftmax\.torch\.clip_grad_norm_|foreach"
-    ):
-        getattr(torch.nn.utils, clip)(optimizer.param_groups[0]["params"], 0.5, foreach=foreach)
 
 
 def test_a_gradient_penalty_raises(head):

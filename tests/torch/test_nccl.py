@@ -77,7 +77,7 @@ def fail_inside_the_head(folder):
         raise torch.OutOfMemoryError("no room")
 
     if dist.get_rank() == 1:
-        model.head._bound_shard().engine.exponentials = fail
+        model.head._state.shard(list(model.head.parameters())).engine.exponentials = fail
     started = time.monotonic()
     try:
         train(ddp, optimizers, range(1, 9))

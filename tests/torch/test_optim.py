@@ -133,14 +133,9 @@ def test_state_dict_resumes(optimizer):
     assert torch.equal(heads[0].weight, heads[1].weight)
 
 
-def test_refuses_a_gradient_that_it_would_drop():
-    head = make_head(make_problem(9, 20, 16))
-    optimizer = ShardSGD(head, lr=0.1)
-    head.weight.sum().backward()
-    with pytest.raises(ValueError, match="stored gradient"):
-        optimizer.step()
-    with pytest.raises(TypeError, match="ShardedSoftmaxHead itself"):
-        ShardSGD(head.parameters(), lr=0.1)
+def test_parameters_without_a_head_are_refused():
+    with pytest.raises(TypeError, match="no ShardedSoftmaxHead"):
+        ShardSGD(torch.nn.Linear(2, 2), lr=0.1)
 
 
 @pytest.mark.gpu

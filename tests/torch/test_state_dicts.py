@@ -69,11 +69,7 @@ def resumable(seed, weight_dtype):
 def save_with_a_shard_optimizer(folder):
     for dtype in ("float32", "bfloat16"):
         model, optimizer = (state := resumable(0, dtype)).values()
-        with pytest.raises(ValueError, match="get_state_dict cannot take a Shard"):
-            get_state_dict(*resumable(0, dtype).values())
         train(model, [optimizer], range(2))
-        with pytest.raises(ValueError, match="get_state_dict cannot take a Shard"):
-            get_state_dict(model, optimizer)
         dcp.save(state, checkpoint_id=folder / dtype)
 
 
@@ -153,7 +149,7 @@ def a_ranks_own_file_is_as_released_and_warns_once():
     model.head.load_state_dict(files[0])
     optimizers[0].load_state_dict(files[1])
     model.head.load_state_dict(state, assign=True)
-    assert type(model.head.weight) is torch.nn.Parameter
+    assert isinstance(model.head.weight, torch.nn.Parameter)
     assert type(model.head.class_range) is torch.Tensor
 
 

@@ -81,22 +81,19 @@ def test_zero_redundancy_over_a_shard_raises():
         train(DDP(keep_sharded(model)), [optimizer], range(1), 30)
 
 
-@on_ranks(3)
-def test_pytorchs_clipping_raises():
+@on_ranks(3, ["gloo"])
+def test_a_clip_by_hand_that_makes_the_trunks_drift_raises():
     model = Model(margin=ArcFace(scale=8))
-    ddp = DDP(keep_sharded(model))
-    clip = lambda: torch.nn.utils.clip_grad_norm_(ddp.parameters(), 0.2)  # noqa: E731
-    # It starts late, when the first comparisons are over.
-    train(ddp, optimizers := model.make_optimizers(False, adam=True), range(51))
-    with pytest.raises(ValueError, match=r"drifted apart.*mpsoftmax.torch.clip_grad_norm_"):
-        train(ddp, optimizers, range(100), clip=clip)
+    ddp, optimizers = DDP(keep_sharded(model)), model.make_optimizers(False, adam=True)
 
-    model = Model()
-    ddp, optimizers = DDP(keep_sharded(model)), model.make_optimizers(True)
-    with pytest.raises(ValueError, match=r"mpsoftmax.torch.clip_grad_norm_"):
-        train(ddp, optimizers, range(1), clip=clip)
-    torch.nn.utils.clip_grad_norm_(model.trunk.parameters(), 0.2)
-    assert type(copy.deepcopy(model).head.weight) is torch.nn.Parameter
+    def clip():
+        norm = torch.stack([p.grad.norm() for p in model.parameters()]).norm()
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.2, norm)
+
+    # It starts late, when the first comparisons are over.
+    train(ddp, optimizers, range(3))
+    with pytest.raises(ValueError, match=r"drifted apart.*clip_grad_norm_"):
+        train(ddp, optimizers, range(50), clip=clip)
 
 
 @on_ranks(3, joined=False)
@@ -200,9 +197,10 @@ def test_fsdp_works_beside_the_head(tmp_path):
 @on_ranks(1)
 def test_a_group_of_one_rank():
     test_ddp_leaves_kept_heads_alone.__wrapped__()
-    model = Model()
-    with pytest.raises(ValueError, match=r"never store.*keep_sharded"):
-        train(DDP(model), model.make_optimizers(True), range(1))
+    dense = Dense(model := Model())
+    with pytest.warns(UserWarning, match="needed the elements"):
+        train(DDP(model), model.make_optimizers(True), range(3))
+    dense.train(range(3)).assert_equals(model)
 
 
 @on_ranks(2, joined=False)

@@ -81,16 +81,17 @@ class Dense:
         self.options = {"margin": model.head.margin, "sub_centers": model.head.sub_centers}
         self.statistics = None if model.head.norm_statistics is None else (20.0, 100.0)
 
+    def loss(self, step=0):
+        linear, (x, labels) = torch.nn.functional.linear, batch_of(step, self.classes)
+        x = linear(linear(x.double(), *self.arrays[:2]).tanh(), *self.arrays[2:4])
+        if self.statistics:
+            self.statistics = adaface_statistics(x.detach(), self.statistics)
+        weights, options = self.arrays[4:], self.options
+        return dense_losses(x, labels, *weights, statistics=self.statistics, **options).mean()
+
     def train(self, steps, max_norm=None, accumulate=1):
-        linear = torch.nn.functional.linear
         for step in steps:
-            x, labels = batch_of(step, self.classes)
-            x = linear(linear(x.double(), *self.arrays[:2]).tanh(), *self.arrays[2:4])
-            if self.statistics:
-                self.statistics = adaface_statistics(x.detach(), self.statistics)
-            weights, options = self.arrays[4:], self.options
-            losses = dense_losses(x, labels, *weights, statistics=self.statistics, **options)
-            (losses.mean() / accumulate).backward()
+            (self.loss(step) / accumulate).backward()
             if (step + 1) % accumulate == 0:
                 if max_norm is not None:
                     assert torch.nn.utils.clip_grad_norm_(self.arrays, max_norm) > max_norm

@@ -200,6 +200,16 @@ def ranks_of(group: dist.ProcessGroup | None) -> Ranks | OneRank:
     return OneRank() if group is None or group.size() == 1 else Ranks(group)
 
 
+def share_other_ranks(ranks: Ranks | OneRank, group: dist.ProcessGroup) -> bool:
+    """Beside this one. If not, `group` joins copies of the same shard."""
+    if not isinstance(ranks, Ranks):
+        return False
+    return (
+        len({*dist.get_process_group_ranks(ranks.group)} & {*dist.get_process_group_ranks(group)})
+        > 1
+    )
+
+
 class RankExchange:
     """Only moves data: sums happen afterwards, in rank order, so their bits never vary."""
 

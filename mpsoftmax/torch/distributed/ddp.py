@@ -14,8 +14,10 @@ from mpsoftmax.core.partition import as_slice, blocks_of, shard_ranges
 from mpsoftmax.core.team import require_same
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.distributed.collectives import OneRank, backends_of, ranks_of
-from mpsoftmax.torch.head import ShardedSoftmaxHead
+from mpsoftmax.torch.distributed.placement import placements, watch_steps
+from mpsoftmax.torch.saving import state_dicts
 from mpsoftmax.torch.saving.state_tensors import ShardRows
+from mpsoftmax.torch.state import HeadState, heads_in
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _BLOCK_ELEMENTS = 2**24
@@ -29,42 +31,41 @@ def keep_sharded(model: Model) -> Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"keep_sharded takes a torch.nn.Module, not a {type(model).__name__}")
-    modules = dict(model.named_modules(remove_duplicate=False))
-    heads = {name: m for name, m in modules.items() if isinstance(m, ShardedSoftmaxHead)}
-    for ddp in (m for m in modules.values() if isinstance(m, DistributedDataParallel)):
-        if any(isinstance(m, ShardedSoftmaxHead) for m in ddp.modules()):
-            raise ValueError("call keep_sharded before DistributedDataParallel wraps the head")
+    if any(isinstance(m, DistributedDataParallel) and heads_in(m) for m in model.modules()):
+        raise ValueError("call keep_sharded before DistributedDataParallel wraps the head")
     names = []
-    for prefix, head in heads.items():
-        if head._follows_default_group and head._ranks.size == 1:
+    for prefix, head in heads_in(model).items():
+        if head.follows_default_group and head.ranks.size == 1:
             _shard(head)
         # A head that stays whole on each of several ranks needs DDP.
-        if head._ranks.size > 1 or (dist.is_initialized() and dist.get_world_size() == 1):
-            tensors = [*head.named_parameters(prefix), *head.named_buffers(prefix)]
-            names += [name for name, _ in tensors]
-        head._placement.model = weakref.ref(model)
+        if head.ranks.size > 1 or (dist.is_initialized() and dist.get_world_size() == 1):
+            module = head.module()
+            names += [
+                n for n, _ in (*module.named_parameters(prefix), *module.named_buffers(prefix))
+            ]
+        placements[head].model = weakref.ref(model)
     compat.make_ddp_ignore(model, names)
     return model
 
 
-def _shard(head: ShardedSoftmaxHead) -> None:
+def _shard(head: HeadState) -> None:
     if (ranks := ranks_of(None)).size == 1:
         return
-    require_same(ranks, head._shared_settings())
-    classes = as_slice(shard_ranges(head.num_classes, ranks.size)[ranks.rank])
-    head._sampling.seed, head._sampling.calls = ranks.allgather(
-        (head._sampling.seed, head._sampling.calls)
-    )[0]
-    for tensor in (*head.parameters(), *head.buffers()):
+    require_same(ranks, head.shared_settings)
+    classes = as_slice(shard_ranges(head.options.num_classes, ranks.size)[ranks.rank])
+    sampling = head.sampling
+    sampling.seed, sampling.calls = ranks.allgather((sampling.seed, sampling.calls))[0]
+    for tensor in (*head.parameters, *head.module().buffers()):
         if not tensor.is_meta:
             _broadcast(tensor.detach(), 0, tensor.detach())
-    head._move_to_ranks(ranks, [p.detach()[classes].clone() for p in head._own_parameters()])
+    head.move_to(ranks, [p.detach()[classes].clone() for p in head.parameters])
+    watch_steps()
 
 
-def make_whole(head: ShardedSoftmaxHead) -> None:
+def make_whole(head: HeadState) -> None:
     """Give each rank a copy of all rows, on its host."""
-    shards = [ShardRows.of(p.detach(), rows=head._rows) for p in head._own_parameters()]
-    head._move_to_ranks(OneRank(), [gather(shard, keep=True) for shard in shards])
+    shards = [ShardRows.of(p.detach(), rows=state_dicts.rows_of(head)) for p in head.parameters]
+    head.move_to(OneRank(), [gather(shard, keep=True) for shard in shards])
 
 
 def gather(shard: ShardRows, keep: bool) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mpsoftmax.core.team import Team
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.saving import state_dicts
+from mpsoftmax.torch.state import heads_in
 
 _SAMPLES = 64
 # Copies have the same bits, unless their ranks' processors round differently.
@@ -36,7 +36,7 @@ def _differ(a: Sequence[float], b: Sequence[float]) -> bool:
 
 def compare_trunks(model: torch.nn.Module, team: Team) -> None:
     """Every rank raises if the parameters outside the heads differ. It waits for the GPU."""
-    shards = {id(p) for head in list(state_dicts.heads) for p in head.parameters()}
+    shards = {id(p) for head in heads_in(model).values() for p in head.parameters}
     own = compat.ignored_by_ddp(model)
     samples = {
         name: _sample(p).to("cpu")
@@ -48,10 +48,9 @@ def compare_trunks(model: torch.nn.Module, team: Team) -> None:
         for name in first:
             if name in theirs and _differ(first[name], theirs[name]):
                 raise ValueError(
-                    f"{name} has drifted apart on ranks 0 and {rank}. The usual cause is PyTorch's "
-                    "or Accelerate's clip_grad_norm_, which sees only its own rank's shard of the "
-                    "head, and so gives each rank another factor: use "
-                    "mpsoftmax.torch.clip_grad_norm_(model, max_norm)"
+                    f"{name} has drifted apart on ranks 0 and {rank}. The usual cause is a clip "
+                    "over each gradient's .norm(), which covers only this rank's shard of the "
+                    "head: use torch.nn.utils.clip_grad_norm_ or torch.linalg.vector_norm"
                 )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -18,13 +18,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.distributed import drift
-from mpsoftmax.torch.distributed.collectives import Ranks
+from mpsoftmax.torch.distributed.collectives import share_other_ranks
 from mpsoftmax.torch.saving import state_dicts
-from mpsoftmax.torch.saving.state_dicts import Head
+from mpsoftmax.torch.state import HeadState, heads_in, heads_of
 
 # Training calls between two comparisons of what the ranks should hold alike.
 COMPARE_EVERY = 50
 _KEEP_SHARDED = "call mpsoftmax.torch.keep_sharded(model)"
+
+placements: weakref.WeakKeyDictionary[HeadState, Placement] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def _nothing() -> None:
@@ -34,7 +37,7 @@ def _nothing() -> None:
 class Placement:
     """What surrounds one head. A copy of the head starts with a new one."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: HeadState) -> None:
         # The model that `keep_sharded` was given.
         self.model: Callable[[], Module | None] = _nothing
         # The DDP that replicates the head, and why that is an error if it is one.
@@ -42,21 +45,20 @@ class Placement:
         self._fault = ""
         self._checked_range: tuple[int, int] | None = None
         self._calls = 0
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        state_dicts.heads.add(head)
+        placements[head] = self
         _watch_wrapping()
-        if isinstance(head._ranks, Ranks):
-            _watch_steps()
+        if head.sharded:
+            watch_steps()
 
-    def wrapped_by(self, ddp: DistributedDataParallel, head: Head, name: str) -> None:
-        size, ranks = head._ranks.size, ddp.process_group.size()
+    def wrapped_by(self, ddp: DistributedDataParallel, head: HeadState, name: str) -> None:
+        size, ranks = head.ranks.size, ddp.process_group.size()
         label = f"the head {name!r}" if name else "the head"
         if f"{name}.weight".lstrip(".") not in ddp.parameters_to_ignore:
             self._replicator = weakref.ref(ddp)
-            if size > 1 and ranks > 1 and _overlap(ddp.process_group, head.process_group):
+            if share_other_ranks(head.ranks, ddp.process_group):
                 self._fault = _overwritten(label)
                 # With shards of two sizes DDP is about to fail, without saying why.
-                if head.num_classes % size:
+                if head.options.num_classes % size:
                     raise ValueError(self._fault)
         elif size != ranks and self.model() is not None:
             raise ValueError(
@@ -64,77 +66,61 @@ class Placement:
                 "so nothing would keep the head's copies alike: give both the same process group"
             )
 
-    def check(self, head: Head) -> None:
+    def check(self, head: HeadState) -> None:
         """Before any call. DDP would overwrite every shard with rank 0's."""
         if self._fault:
             raise ValueError(self._fault)
-        if not isinstance(head._ranks, Ranks):
+        if not head.sharded:
             return
-        class_range = head.class_range
-        seen = (id(class_range), class_range._version)
-        if seen != self._checked_range and class_range[0] != head._classes.start:
+        class_range = head.module().class_range
+        seen = (id(class_range), compat.version(class_range))
+        if seen != self._checked_range and class_range[0] != head.classes.start:
             raise ValueError(_overwritten("the head"))
         self._checked_range = seen
 
-    def check_training(self, head: Head, deferring: bool) -> None:
+    def check_training(self, head: HeadState) -> None:
         """In each call that trains the head, once its ranks have agreed on it."""
         self._calls += 1
         due = self._calls == 2 or self._calls % COMPARE_EVERY == 0
-        if (model := self.model()) is not None:
-            _refuse_torch_clipping(head.weight, deferring)
-            if due and head._ranks.size > 1:
-                drift.compare_trunks(model, head._ranks)
-        if deferring and self._replicator() is not None:
-            raise ValueError(
-                "DistributedDataParallel waits for the head's gradient, which ShardSGD and "
-                f"ShardAdamW never store: {_KEEP_SHARDED} before wrapping it (in Lightning, use "
-                "ShardedHeadStrategy)"
-            )
-        if not _is_whole_on_each_rank(head):
-            return
-        _watch_steps()
-        if deferring or (self._calls == 2 and self._differs(head.weight)):
-            raise ValueError(_left_whole())
+        if due and head.ranks.size > 1 and (model := self.model()) is not None:
+            drift.compare_trunks(model, head.ranks)
+        if _is_whole_on_each_rank(head):
+            watch_steps()
+            if self._calls == 2:
+                self._require_alike(head.parameters[0])
 
-    def before_step(self, head: Head, optimizer: Optimizer) -> None:
-        if optimizer in self._optimizers or not _trains(optimizer, head):
-            return
-        if head._ranks.size > 1 and hasattr(optimizer, "consolidate_state_dict"):
+    def check_optimizer(self, head: HeadState, optimizer: Optimizer) -> bool:
+        """Before its first step. The result says whether the check was complete."""
+        if head.ranks.size > 1 and hasattr(optimizer, "consolidate_state_dict"):
             raise ValueError(
                 f"{type(optimizer).__name__} would overwrite the head's shards with one rank's: "
                 "train the head with an optimizer of its own"
             )
         if _is_whole_on_each_rank(head):
-            if head.weight.grad is None:
-                return
-            if self._differs(head.weight, head.weight.grad):
-                raise ValueError(_left_whole())
-        state_dicts.watch(optimizer)
-        self._optimizers.add(optimizer)
+            if (weight := head.parameters[0]).grad is None:
+                return False
+            self._require_alike(weight, weight.grad)
+        return True
 
-    def _differs(self, *tensors: Tensor) -> bool:
+    def _require_alike(self, *tensors: Tensor) -> None:
         """The program may average a whole head's gradient by itself, so only the values tell."""
-        return self._replicator() is None and drift.differs_on_another_rank(tensors)
+        if self._replicator() is None and drift.differs_on_another_rank(tensors):
+            raise ValueError(
+                f"the head was made before the process group, so each of the {_world_size()} ranks "
+                "has a whole copy, and the copies would train apart: make it after "
+                f"init_process_group, or {_KEEP_SHARDED} then (in Lightning, use "
+                "ShardedHeadStrategy). For a head that belongs to one rank, pass a process_group "
+                "of that rank alone"
+            )
 
 
-def _overlap(a: dist.ProcessGroup, b: dist.ProcessGroup) -> bool:
-    """Whether they share another rank than this. If not, DDP joins copies of the same shard."""
-    return len({*dist.get_process_group_ranks(a)} & {*dist.get_process_group_ranks(b)}) > 1
-
-
-def _is_whole_on_each_rank(head: Head) -> bool:
+def _is_whole_on_each_rank(head: HeadState) -> bool:
     """Whether it was made for the default group before that existed."""
-    alone = not isinstance(head._ranks, Ranks)
-    return alone and head._follows_default_group and _world_size() > 1
+    return head.ranks.size == 1 and head.follows_default_group and _world_size() > 1
 
 
 def _world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def _trains(optimizer: Optimizer, head: Head) -> bool:
-    own = {id(parameter) for parameter in head._own_parameters()}
-    return any(id(p) in own for group in optimizer.param_groups for p in group["params"])
 
 
 def _overwritten(label: str) -> str:
@@ -142,15 +128,6 @@ def _overwritten(label: str) -> str:
         f"DistributedDataParallel takes the shards of {label} for copies, so they are overwritten "
         f"with rank 0's: {_KEEP_SHARDED} before wrapping it (in Lightning, use "
         "ShardedHeadStrategy), or keep the head outside DistributedDataParallel"
-    )
-
-
-def _left_whole() -> str:
-    return (
-        f"the head was made before the process group, so each of the {_world_size()} ranks has a "
-        "whole copy, and the copies would train apart: make it after init_process_group, or "
-        f"{_KEEP_SHARDED} then (in Lightning, use ShardedHeadStrategy). For a head that belongs "
-        "to one rank, pass a process_group of that rank alone"
     )
 
 
@@ -163,61 +140,27 @@ def refuse_dtensor(value: Any) -> None:
         )
 
 
-class _UnclippableWeight(Parameter):
-    """Its gradient is not stored, and PyTorch's clipping would pass over it without a word."""
-
-    @property
-    def grad(self) -> Tensor | None:
-        gradient = Tensor.grad.__get__(self)  # type: ignore[union-attr]
-        if gradient is None and "clip_grad" in compat.caller():
-            raise ValueError(
-                "ShardSGD and ShardAdamW do not store the head's gradient, so PyTorch cannot clip "
-                "it: use mpsoftmax.torch.clip_grad_norm_(model, max_norm), or leave the head's "
-                "parameters out"
-            )
-        return gradient
-
-    @grad.setter
-    def grad(self, gradient: Tensor | None) -> None:
-        Tensor.grad.__set__(self, gradient)  # type: ignore[union-attr]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
-        twin = super().__deepcopy__(memo)
-        twin.__class__ = Parameter
-        return twin
-
-
-def _refuse_torch_clipping(weight: Tensor, refuse: bool) -> None:
-    # Only while it defers: torch.optim takes its slow path for a subclass.
-    if type(weight) in (Parameter, _UnclippableWeight):
-        weight.__class__ = _UnclippableWeight if refuse else Parameter
-
-
 @cache
 def _watch_wrapping() -> None:
     """DDP does not tell a module that it has been wrapped."""
 
     def hook(parent: Module, _: str, child: Module | None) -> None:
         if isinstance(parent, DistributedDataParallel) and child is not None:
-            for name, module in child.named_modules():
-                if module in state_dicts.heads:
-                    head: Head = module
-                    head._placement.wrapped_by(parent, head, name)
+            for name, head in heads_in(child).items():
+                placements[head].wrapped_by(parent, head, name)
 
     register_module_module_registration_hook(hook)
 
 
 @cache
-def _watch_steps() -> None:
+def watch_steps() -> None:
     """A head cannot know who holds its weight. Only programs of several ranks get this hook."""
 
     @torch.compiler.disable
-    def check(optimizer: Optimizer) -> None:
-        for head in list(state_dicts.heads):
-            head._placement.before_step(head, optimizer)
-
     def hook(optimizer: Optimizer, *_: Any) -> None:
-        if not getattr(optimizer, "_knows_its_head", False):
-            check(optimizer)
+        if optimizer not in _checked and (heads := heads_of(optimizer)):
+            if all(placements[head].check_optimizer(head, optimizer) for head in heads):
+                _checked.add(optimizer)
+            state_dicts.watch(optimizer)
 
     register_optimizer_step_pre_hook(hook)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from mpsoftmax.torch import compat
 from mpsoftmax.torch.linear_loss.records import Inputs, Scores
 
 # Ranks may have rounded their copies of the batch differently. Other data differs by about 1.4.
@@ -40,8 +41,7 @@ class ClassGroup:
     """The ranks that share the classes."""
 
     def __init__(self, name: str, num_classes: int) -> None:
-        # An operator takes a group only by name, and PyTorch has no public way back from it.
-        self._group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        self._group = compat.group_named(name)  # An operator takes a group only by name.
         # DTensor's rule: the last shards are short, or empty.
         self.largest_shard = -(-num_classes // self._group.size())
         self.first_class = self.largest_shard * self._group.rank()

@@ -15,7 +15,7 @@ from mpsoftmax.core.matrix import ShardedArray
 from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.modules import Modules, ModuleSet
-from mpsoftmax.torch.saving import state_dicts
+from mpsoftmax.torch.saving import migrations, state_dicts
 
 _KIND = "optimizer"
 # The rest of a parameter group says how this machine runs the optimizer, and is not stored.
@@ -60,7 +60,7 @@ class _States:
                     f"{name} is sharded by FSDP: store this optimizer with "
                     "torch.distributed.checkpoint"
                 )
-        self._heads = {id(p): head for head in model.heads for p in head.parameters()}
+        self._heads = {id(p): head for head in model.heads for p in head.parameters}
 
     def _sharded(self, parameter: Tensor, value: Tensor) -> ShardedArray | None:
         if id(parameter) not in self._heads or value.ndim == 0:
@@ -71,7 +71,7 @@ class _States:
                 "shard, which has no meaning on other ranks: use its state_dict() on each rank"
             )
         head = self._heads[id(parameter)]
-        return ShardedArray(head.num_classes, head._matrix().shards, [value])
+        return ShardedArray(head.options.num_classes, head.matrix().shards, [value])
 
     def _whole_shapes(self) -> list[list[int]]:
         return [list((self._sharded(p, p) or p).shape) for _, p in self._parameters]
@@ -121,6 +121,7 @@ class _States:
             raise ValueError(
                 f"{stored.path} holds the state of {values['optimizer']}, not of {self._kind}"
             )
+        migrations.saved_optimizer(values, len(ours))
         theirs = len(values["parameters"]), len(values["groups"])
         if theirs != (len(ours), len(groups)):
             raise ValueError(

@@ -12,20 +12,18 @@ from torch.optim import Optimizer
 
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.saving.state_tensors import ClassRange, Rows, ShardRows, ShardSummary
+from mpsoftmax.torch.state import HeadState, heads
 
-# A `ShardedSoftmaxHead`, whose module imports this one.
-Head = Any
 StateDict = dict[str, Any]
 
-# Every head in this process. An optimizer has only its parameters.
-heads: weakref.WeakSet[Head] = weakref.WeakSet()
+_rows: weakref.WeakKeyDictionary[HeadState, Rows] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def mark(head: Head, state: StateDict, prefix: str) -> None:
+def mark(head: HeadState, state: StateDict, prefix: str) -> None:
     """Make the head's entries say which part of it they are."""
-    rows, seed, calls = head._rows, head._sampling.seed, head._sampling.calls
-    for name, _ in head.named_parameters(recurse=False) if not rows.are_all else ():
+    rows, seed, calls = rows_of(head), head.sampling.seed, head.sampling.calls
+    for name, _ in head.module().named_parameters(recurse=False) if not rows.are_all else ():
         state[prefix + name] = ShardRows.of(state[prefix + name], rows=rows)
     record = torch.tensor([0, rows.num_classes, seed % 2**63, calls], device="cpu")
     key = prefix + "class_range"
@@ -35,9 +33,9 @@ def mark(head: Head, state: StateDict, prefix: str) -> None:
         metadata["sampling"] = [seed, calls]
 
 
-def fit(head: Head, state: StateDict, prefix: str, metadata: dict[str, Any]) -> None:
+def fit(head: HeadState, state: StateDict, prefix: str, metadata: dict[str, Any]) -> None:
     """Before a load: cut a whole head down to this rank's rows, and go on with its sampling."""
-    rows, sampling = head._rows, metadata.get("sampling")
+    rows, sampling = rows_of(head), metadata.get("sampling")
     if (stored := state.get(prefix + "class_range")) is not None:
         numbers = (stored.record if isinstance(stored, ClassRange) else stored).tolist()
         mine = [rows.classes.start, rows.classes.stop]
@@ -48,13 +46,13 @@ def fit(head: Head, state: StateDict, prefix: str, metadata: dict[str, Any]) -> 
             )
         state[prefix + "class_range"] = torch.tensor(mine, device=stored.device)
         sampling = numbers[2:] or sampling
-    for name, _ in head.named_parameters(recurse=False):
+    for name, _ in head.module().named_parameters(recurse=False):
         if prefix + name in state:
             state[prefix + name] = rows.take(state[prefix + name])
     if sampling and prefix + "weight" in state:
-        seed, head._sampling.calls = sampling
-        if head.seed is None:
-            head._sampling.seed = seed
+        seed, head.sampling.calls = sampling
+        if head.options.seed is None:
+            head.sampling.seed = seed
 
 
 def watch(optimizer: Optimizer) -> None:
@@ -71,18 +69,15 @@ def watch(optimizer: Optimizer) -> None:
             state.update({key: rows.take(value) for key, value in state.items()})
 
 
-def refuse_get_state_dict(optimizer: Optimizer) -> None:
-    """It names an optimizer's parameters from the model, which lacks a Shard optimizer's proxy."""
-    if compat.inside(compat.GET_STATE_DICT):
-        raise ValueError(
-            f"get_state_dict cannot take a {type(optimizer).__name__}. Give that to "
-            "torch.distributed.checkpoint as it is: save({'head_optimizer': optimizer, ...})"
-        )
+def rows_of(head: HeadState) -> Rows:
+    if head not in _rows or _rows[head].classes != head.classes:
+        _rows[head] = Rows(head.classes, head.options.num_classes)
+    return _rows[head]
 
 
 def _shards() -> dict[Tensor, Rows]:
-    sharded = [head for head in list(heads) if not head._rows.are_all]
-    return {parameter: head._rows for head in sharded for parameter in head.parameters()}
+    sharded = [head for head in list(heads.values()) if head.ranks.size > 1 and head.own]
+    return {parameter: rows_of(head) for head in sharded for parameter in head.parameters}
 
 
 def _shard_states(optimizer: Optimizer, state: StateDict) -> Iterator[tuple[Any, Tensor, Rows]]:

@@ -17,17 +17,13 @@ from mpsoftmax.core.scores import scores_and_gradients
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.sharded_call import ShardedCall
 from mpsoftmax.engines.operand_copy import operand_copy_of
-from mpsoftmax.torch.distributed.collectives import OneRank, Ranks
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.distributed.collectives import Ranks
 from mpsoftmax.torch.distributed.delayed_total import DelayedTotal
-from mpsoftmax.torch.gradient import (
-    DeferredGradient,
-    Validity,
-    gradient_factor,
-    spot_check,
-    version_of,
-)
+from mpsoftmax.torch.state import Deferral, HeadState
 from mpsoftmax.torch.step import device_checks, graphs, inputs
-from mpsoftmax.torch.step.device_checks import DeviceCheck, LaterChecks
+from mpsoftmax.torch.step.device_checks import DeviceCheck
+from mpsoftmax.torch.step.gradient_value import Term, Validity, one_or_nan, spot_check
 from mpsoftmax.torch.step.kind import CallKind
 
 # Up to this many elements in the batch's embeddings, their gradient's parts wait for the backward
@@ -42,7 +38,7 @@ class Outcome(NamedTuple):
     gradient: Tensor | DelayedTotal | None
     forward: ForwardPass
     divisor: Tensor | int  # of the mean
-    # For a deferred gradient. Its factor is still 0, or NaN if the gradient will not be finite.
+    # For an unstored gradient. Its `finite` is still 0, or NaN if the gradient will not be finite.
     validity: Validity | None
     # For the host to look at later: whether the labels were good, and what names a bad one.
     unchecked: tuple[Tensor, device_checks.Test] | None
@@ -54,60 +50,68 @@ class Gradients:
 
     embeddings: Tensor | None
     grad_output: Tensor | None  # of all B rows, for the weights
-    validity: Validity | None  # for a deferred gradient
+    validity: Validity | None  # for an unstored gradient
+
+    def made(self, term: Term) -> bool:
+        return term.validity is self.validity
 
 
 @dataclass
 class Call:
     """Everything about a call but the tensors that autograd follows."""
 
+    head: HeadState
     shard: Shard
-    ranks: Ranks | OneRank
     kind: CallKind
     key: Tensor | int | None  # that chooses the sample
     margin_state: Tensor | None
-    deferred: DeferredGradient | None
-    later: LaterChecks
+    deferral: Deferral | None  # if the weight's gradient will not be stored
     in_users_graph: bool
-    # The call's own record of its pass. Graphs keep theirs, in `outcome`, for their next replay.
-    forward_pass: ForwardPass = field(init=False)
     outcome: Outcome = field(init=False)
+    # Whether graphs made the outcome, and whether a backward pass has used it.
+    _replayed: bool = False
+    _gone_back: bool = False
 
     @cached_property
     def exchange(self) -> Exchange:
         sizes, width = self.kind.whole.sizes, self.kind.settings.options.width
         small = len(sizes) * max(sizes) * width <= _SMALL_BATCH
-        if small and self.kind.reduction != "none" and isinstance(self.ranks, Ranks):
-            return DelayedTotal(self.ranks, self.shard.ops, list(sizes))
-        return self.ranks.exchange(self.shard.ops, sizes)
+        if small and self.kind.reduction != "none" and isinstance(self.head.ranks, Ranks):
+            return DelayedTotal(self.head.ranks, self.shard.ops, list(sizes))
+        return self.head.ranks.exchange(self.shard.ops, sizes)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """The reduced loss, or this rank's (b,) losses or (b, 3) scores."""
-        arguments, deferred, replayed = (x, labels, self.key), self.deferred, False
+        arguments, deferral = (x, labels, self.key), self.deferral
+        # Asking for the weight's address would count as writing to it.
+        seen = (id(self.shard.weight.untyped_storage()), compat.version(self.shard.weight))
         wants_graphs = self.kind.launch_bound and not self.in_users_graph
-        if deferred is None or deferred.replay_in_use or not wants_graphs:
+        if deferral is None or deferral.replayed_at == seen or not wants_graphs:
             result = self._forward(*arguments)
         else:
-            result = deferred.forward_replay(self._signature(), self._forward, arguments, x.device)
-            replayed = deferred.replay_in_use = result is deferred.forward_replay.result
+            replay = deferral.forward_replay
+            result = replay(self._signature(seen[0]), self._forward, arguments, x.device)
+            if result is replay.result:
+                self._replayed, deferral.replayed_at = True, seen
         value, self.outcome = result
-        self.forward_pass = self.outcome.forward
-        if replayed:
-            value, self.forward_pass = value.clone(), self.forward_pass.shallow_copy()
         if self.outcome.unchecked is not None:
-            self.later.add_to_step(*self.outcome.unchecked)
-        return value
+            self.head.later_checks.add_to_step(*self.outcome.unchecked)
+        return value.clone() if self._replayed else value
 
-    @property
-    def _is_replayed(self) -> bool:
-        result = None if self.deferred is None else self.deferred.forward_replay.result
-        return result is not None and result[1] is self.outcome
-
-    def _signature(self) -> tuple[Any, ...]:
+    def _signature(self, storage: int) -> tuple[Any, ...]:
         shard, operand = self.shard, operand_copy_of(self.shard)
-        # Asking for the weight's address would count as writing to it.
-        weight = (version_of(shard.weight)[0], operand.check(shard.weight) and operand.place)
+        weight = (storage, operand.check(shard.weight) and operand.place)
         return (shard, self.kind, weight, graphs.addresses(shard.bias, self.margin_state))
+
+    def hand_over_pass(self) -> ForwardPass:
+        """For the weight's gradient, whose kept blocks autograd's graph must not hold any longer.
+
+        A second backward pass computes them again. CUDA graphs keep theirs for the next replay.
+        """
+        forward = self.outcome.forward.shallow_copy()
+        if not self._replayed:
+            self.outcome.forward.kept.clear()
+        return forward
 
     def _forward(self, x: Tensor, labels: Tensor, key: Any) -> tuple[Tensor, Outcome]:
         """It exchanges the batch, the shards' reports and perhaps the embeddings' gradient."""
@@ -117,7 +121,7 @@ class Call:
         labels = inputs.widened(labels, self.kind.whole)
         embeddings, table = inputs.share(self.exchange, x, labels, stamp)
         all_labels, check, good = inputs.Labels(table, options.labels), None, None
-        if device_checks.reading_waits(table) and (self.deferred is not None or fixed):
+        if device_checks.reading_waits(table) and (self.deferral is not None or fixed):
             classes, good = all_labels.on_device()
         else:
             classes, check = table[:, 0].long(), DeviceCheck(table, all_labels.test)
@@ -137,12 +141,12 @@ class Call:
         if good is not None:
             value = torch.where(good, value, math.nan)
         forward, validity = call.forwards[0], None
-        if self.deferred is not None:
+        if self.deferral is not None:
             finite = (values[:, :2].clamp(min=-1) if settings.for_scores else forward.slopes).sum()
             validity = Validity(finite * 0, good, spot_check(self.shard.weight).clone())
         unchecked = None
         if good is not None and fixed:
-            self.later.alarm_unless(good, table, all_labels.test)
+            self.head.later_checks.alarm_unless(good, table, all_labels.test)
         elif good is not None:
             unchecked = (good, all_labels._replace(table=table.clone()).test_unless)
         if gradient is not None and isinstance(self.exchange, DelayedTotal):
@@ -164,19 +168,19 @@ class Call:
         self, grad_output: Tensor, dtype: torch.dtype | None, for_weight: bool
     ) -> Gradients:
         """`dtype` is the embeddings', if they want a gradient. It takes one collective."""
-        # The graph's results serve one pass, so it is not replayed while any waits.
-        deferred, signature, graph = self.deferred, self.outcome.forward, None
-        if deferred is not None and self._is_replayed and deferred.idle:
-            graph = deferred.backward_replay
+        signature, graph = self.outcome.forward, None
+        # The graph's results serve one pass.
+        if self.deferral is not None and self._replayed and not self._gone_back:
+            graph, self._gone_back = self.deferral.backward_replay, True
         if self.kind.reduction == "none":
             grad_output = (
                 grad_output[:, :2] if self.kind.settings.for_scores else grad_output[:, None]
             )
             grad_output = self.exchange.share(grad_output)[0] if for_weight else grad_output
-        elif isinstance(self.ranks, Ranks):
+        elif isinstance(self.head.ranks, Ranks):
             out = None if graph is None else graph.input_for(signature)
             parts = self.outcome.gradient
-            send = parts.send if isinstance(parts, DelayedTotal) else self.ranks.gather_number
+            send = parts.send if isinstance(parts, DelayedTotal) else self.head.ranks.gather_number
             grad_output = send(grad_output, out)
         compute = partial(self._backward, dtype, for_weight)
         if graph is None:
@@ -195,10 +199,10 @@ class Call:
             gradient, shared = gradient.unpack(shared)
         if self.kind.reduction == "none":
             local = self.exchange.own_rows(shared) if for_weight else shared
-            whole = shared / self.ranks.size if for_weight else None
+            whole = shared / self.head.ranks.size if for_weight else None
         else:
             local = (shared.sum() if shared.ndim else shared) / divisor
-            whole = local / self.ranks.size if self.ranks.size > 1 else local
+            whole = local / self.head.ranks.size if self.head.ranks.size > 1 else local
         if dtype is None or gradient is None:
             gradient = None
         elif gradient.ndim == 3:
@@ -206,5 +210,5 @@ class Call:
         else:
             gradient = torch.mul(gradient, local, out=torch.empty_like(gradient, dtype=dtype))
         if validity is not None and whole is not None:
-            validity = validity._replace(factor=gradient_factor(whole, validity.factor))
+            validity = validity._replace(finite=one_or_nan(whole, validity.finite))
         return Gradients(gradient, whole, validity)
