@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mpsoftmax.face.verification import ijb
+from mpsoftmax.face.verification.all_pairs import score_all_pairs
 from mpsoftmax.face.verification.batches import normalised
 from mpsoftmax.face.verification.ijb_files import read_ijb
 from mpsoftmax.face.verification.models import open_model
@@ -27,7 +28,7 @@ def runtimes(args: argparse.Namespace) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(args.onnx, options, ["CPUExecutionProvider"])
-    embed, image_size = open_model(args.symbol)
+    embed, image_size, _ = open_model(args.symbol)
     pixels = np.random.default_rng(0).integers(0, 256, (BATCH, 3, *image_size), np.uint8)
     feed = {session.get_inputs()[0].name: pixels.astype(np.float32) / 127.5 - 1}
     runs = {"MXNet": lambda: embed(pixels), "onnxruntime": lambda: session.run(None, feed)[0]}
@@ -67,7 +68,7 @@ def scoring(args: argparse.Namespace) -> None:
         start = time.process_time()
         data = read_ijb(Path(folder))
     cosines = ijb.pair_cosines(templates, data.pairs)
-    summary = ijb.summary(data, cosines)
+    summary = ijb.summary(data, [cosines])
     seconds = time.process_time() - start
     first, second = templates[data.pairs[-1000:].T].astype(np.float64)
     assert np.allclose(cosines[-1000:], (first * second).sum(1), atol=1e-6)
@@ -75,9 +76,26 @@ def scoring(args: argparse.Namespace) -> None:
     print(f"{summary['pairs']} pairs: {seconds:.0f} s of CPU time, {peak:.1f} GiB at the peak")
 
 
+def labelled(args: argparse.Namespace) -> None:
+    """`verify --data` after the embedding, for a poor model: a good one leaves less to rank."""
+    generator, labels = np.random.default_rng(0), np.arange(args.images) % args.people
+    views = generator.standard_normal((2, args.images, WIDTH), np.float32)
+    views += 0.2 * generator.standard_normal((args.people, WIDTH), np.float32)[labels]
+    views = normalised(views)
+    start, cpu = time.perf_counter(), time.process_time()
+    print(score_all_pairs(views, labels).summary([1e-3]))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    seconds = f"{time.perf_counter() - start:.0f} s, {time.process_time() - cpu:.0f} s of CPU time"
+    print(f"{seconds}, {peak:.1f} GiB at the peak")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
+    command = commands.add_parser("labelled")
+    command.add_argument("--images", type=int, default=50_000)
+    command.add_argument("--people", type=int, default=1000)
+    command.set_defaults(run=labelled)
     command = commands.add_parser("runtimes", help="time one model in both runtimes")
     command.add_argument("symbol", type=Path)
     command.add_argument("onnx")

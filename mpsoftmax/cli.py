@@ -13,7 +13,8 @@ from mpsoftmax.run.errors import TRACEBACK_SWITCH, USER_ERRORS, error_line
 _COMMANDS = {
     "train": ("mpsoftmax.face.training.command", "train a face model"),
     "train-lm": ("mpsoftmax.lm.command", "train or score a word language model"),
-    "verify": ("mpsoftmax.face.verification.command", "score a model on pairs of faces"),
+    "verify": ("mpsoftmax.face.verification.command", "score a model, and give its threshold"),
+    "clean": ("mpsoftmax.face.cleaning.command", "find wrong labels and duplicates in a data set"),
     "embed": ("mpsoftmax.face.embed", "write an embedding for each image of a data set"),
     "export": ("mpsoftmax.face.export.command", "write a trained trunk as ONNX or for MXNet"),
     "inspect": ("mpsoftmax.face.data.inspect", "count a data set's images and find its problems"),

@@ -3,7 +3,6 @@
 import argparse
 import csv
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,13 +12,12 @@ import numpy as np
 
 from mpsoftmax.face.data.dataset import Dataset
 from mpsoftmax.face.data.sweep import SOURCE_HELP, add_source_options, open_source
+from mpsoftmax.face.data.write_list import as_text
 from mpsoftmax.face.verification.batches import decoded_batches, embed_images, normalised
 from mpsoftmax.face.verification.models import add_model_arguments, open_named_model
 from mpsoftmax.run.files import existing, refuse_own_input, replacing_all
 
 _EMBEDDINGS, _INDEX = "embeddings.npy", "index.csv"
-# Spreadsheets skip leading spaces, and some take the full-width signs too. -1 is only a number.
-_could_be_formula = re.compile(r"(?!-[0-9]+\Z)(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])").match
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", dest="path", required=True, help=f"{SOURCE_HELP}, or any folder of images")
     add("--output", type=Path, required=True, metavar="DIR", help=f"for {_EMBEDDINGS} and {_INDEX}")
     add("--overwrite", action="store_true", help="replace those files if they exist")
-    add("--no-flip", action="store_true", help="leave out the mirror images: twice as fast")
     add("--json", action="store_true", help="print the summary as JSON")
     add_model_arguments(parser, batch_size=64)
     add_source_options(parser)
@@ -42,20 +39,14 @@ def run(args: argparse.Namespace) -> int:
     dataset = open_source(args, needs_labels=False)
     for note in dataset.notes:
         print(note, file=sys.stderr)
-    embed, image_size = open_named_model(args)
-
-    def skip(damage: str) -> None:
-        print(f"skipping {damage}", file=sys.stderr)
-
+    embed, image_size, flip = open_named_model(args)
     batches = (
-        (indices, normalised(embed_images(embed, images, flip=not args.no_flip)))
-        for indices, images in decoded_batches(
-            dataset, image_size, args.batch_size, args.workers, skip
-        )
+        (indices, normalised(embed_images(embed, images, flip)))
+        for indices, images in decoded_batches(dataset, image_size, args.batch_size, args.workers)
     )
     with replacing_all(output, _EMBEDDINGS, files) as draft:
         indexed = _write_index(draft / _INDEX, dataset, batches)
-        rows, width = _write_matrix(draft / _EMBEDDINGS, indexed)
+        rows, width = write_matrix(draft / _EMBEDDINGS, indexed)
         if rows == 0:
             raise ValueError(f"all {len(dataset)} images of {args.path} are damaged")
     summary = {"path": str(output), "images": rows, "width": width, "damaged": len(dataset) - rows}
@@ -74,17 +65,11 @@ def _write_index(
         writer.writerow(("path", "label"))
         for indices, embeddings in batches:
             labels = dataset.classes[dataset.labels[indices]].tolist()
-            writer.writerows(zip(map(dataset.images.name, indices), map(_as_text, labels)))
+            writer.writerows(zip(map(dataset.images.name, indices), map(as_text, labels)))
             yield embeddings
 
 
-def _as_text(label: int | str) -> str:
-    """A spreadsheet would run a name such as =A1."""
-    text = str(label)
-    return f"'{text}" if _could_be_formula(text) else text
-
-
-def _write_matrix(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, int]:
+def write_matrix(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, int]:
     """Writes float32 rows as they come, and returns their shape."""
     rows, width = 0, 0
     with open(path, "wb") as file:

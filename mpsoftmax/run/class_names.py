@@ -42,6 +42,11 @@ class ClassNames:
         content |= {"packed": self.packed} if self.packed else {}
         file.write_text(json.dumps(content) + "\n", "utf-8")
 
+    @property
+    def people(self) -> list[str]:
+        """What the user calls them."""
+        return list(map(str, self.packed or self.classes))
+
     def checksum(self) -> int:
         return zlib.crc32(json.dumps(list(map(str, self.classes))).encode())
 

@@ -16,6 +16,7 @@ METRICS = "metrics.jsonl"
 EVENTS = "tensorboard"
 PLOT = "curves.png"
 SUMMARY = "summary.json"
+HOLDOUT = "holdout.csv"
 BEST = "best"
 LAST = "last"
 CHECKPOINTS = "checkpoints"
@@ -34,7 +35,7 @@ NO_CHECKPOINT_YET = f"{CHECKPOINTS}/none-yet"
 _EARLIER_BEST = "best-until-step-"
 _MODELS = (BEST, LAST, f"{_EARLIER_BEST}[0-9]*")
 _STEPS = [f"{CHECKPOINTS}/{CHECKPOINT_NAMES}{end}" for end in ("", UNFINISHED, ".damaged-????")]
-_LOGS = (f"{EVENTS}/{EVENT_FILES}", METRICS, PLOT, SUMMARY, NO_CHECKPOINT_YET)
+_LOGS = (f"{EVENTS}/{EVENT_FILES}", METRICS, PLOT, SUMMARY, HOLDOUT, NO_CHECKPOINT_YET)
 _HEAD_MANIFEST = f"{HEAD}/head.json"
 _KINDS_IN_CHECKPOINT = ("run", "trunk", "devices", "head", "trainer", "optimizer")
 

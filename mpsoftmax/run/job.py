@@ -1,7 +1,7 @@
 """What a training job gives the loop, which does the rest: progress, metrics, checkpoints."""
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -56,14 +56,25 @@ class Plan:
     origin: tuple[str, ...] = ()
     # Whose the head's rows are, if the job's `fixed` values do not settle that.
     class_names: ClassNames | None = None
-    # The files that the first weights came from, and whether the trunk and the head are trained.
+    # The files that the run starts from, and whether the trunk and the head are trained.
     first_weights: tuple[Path, ...] = ()
     starts_trained: bool = False
     head_starts_trained: bool = False
+    # Files for the run's folder, by name, each with a function that writes it to a given path.
+    tables: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)
 
 
 def first_score(evaluation: dict[str, float]) -> float:
     return next(iter(evaluation.values()))
+
+
+def describe_scores(evaluation: dict[str, float]) -> str:
+    """Such as `accuracy 0.9100, rank1 0.8000 on holdout; accuracy 0.9500 on lfw`."""
+    by_set: dict[str, list[str]] = {}
+    for name, value in evaluation.items():
+        score, _, data = name.partition("/")
+        by_set.setdefault(data, []).append(f"{score} {value:.4f}")
+    return "; ".join(f"{', '.join(scores)} on {data}" for data, scores in by_set.items())
 
 
 class Job(Protocol):

@@ -12,7 +12,7 @@ from mpsoftmax.run import folder, settings, start
 from mpsoftmax.run.bars import progress_bar
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.files import write_text
-from mpsoftmax.run.job import Job, Outcome
+from mpsoftmax.run.job import Job, Outcome, describe_scores
 from mpsoftmax.run.metrics import Metrics
 from mpsoftmax.run.signals import Stopped, StopRequest, handling
 
@@ -151,8 +151,7 @@ class _Loop:
         step = self.progress.step
         if self.metrics is not None and (scores := self.progress.scores.get(step)):
             self.metrics.write(step, scores)
-            shown = (f"{value:.4f} on {name.partition('/')[2]}" for name, value in scores.items())
-            self.devices.say(f"Step {step}: {self.plan.score} {', '.join(shown)}")
+            self.devices.say(f"Step {step}: {describe_scores(scores)}")
 
     def _save(self) -> None:
         progress = self.progress

@@ -12,7 +12,7 @@ from mpsoftmax.run.checkpoints import Checkpoints, stored
 from mpsoftmax.run.class_names import ClassNames
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
-from mpsoftmax.run.files import write_text
+from mpsoftmax.run.files import replacing, write_text
 from mpsoftmax.run.job import Job
 from mpsoftmax.run.progress import Progress
 
@@ -92,7 +92,7 @@ def _check_processes(job: Job, fixed: dict[str, Any], devices: Devices) -> None:
     """Each machine has read its own command line and its own copy of the data."""
     keys = [key.name for key in fields(RunConfig) if key.name not in ("output", "gpus")]
     mine = {**{key: getattr(job.config, key) for key in keys}, **fixed, **vars(job.plan)}
-    del mine["notes"], mine["origin"], mine["first_weights"]
+    del mine["notes"], mine["origin"], mine["first_weights"], mine["tables"]
     names = mine.pop("class_names")
     mine["checksum of the people's names"] = names and names.checksum()
     if devices.framework == "gluon":
@@ -156,6 +156,9 @@ def _write_config(job: Job, request: Request, output: Path, devices: Devices) ->
         **dict(request.cleared),
     )
     write_text(output / folder.CONFIG, settings.dump(resolved))
+    for name, write in job.plan.tables.items():
+        with replacing(output / name) as file:
+            write(file)
     (output / folder.SUMMARY).unlink(missing_ok=True)  # Only a finished run has one.
 
 

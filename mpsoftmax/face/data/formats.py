@@ -2,15 +2,19 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from mpsoftmax.face.data.dataset import Dataset, Images
 from mpsoftmax.face.data.files import ImageFiles, Strings, locate_images
 from mpsoftmax.face.data.folders import scan_folders
+from mpsoftmax.face.data.listed_records import listed_records
 from mpsoftmax.face.data.lists import ListOptions, scan_list
 from mpsoftmax.face.data.recordio import RecordImages
 from mpsoftmax.face.data.records import check_property, scan_records
 from mpsoftmax.face.data.scan import cached_scan
+from mpsoftmax.run.class_names import ClassNames
+from mpsoftmax.run.folder import LABEL_MAP
 
 _TEXT_SUFFIXES = (".lst", ".txt", ".tsv", ".csv")
 
@@ -51,13 +55,29 @@ def open_dataset(
         folder = None if images is None else _absolute(images)
         options = ListOptions(folder, path_column, label_column, needs_labels)
         scan = cached_scan(source, lambda watch: scan_list(source, watch, options), options)
-        store = locate_images(source, Strings(scan.text, scan.places), folder)
+        paths = Strings(scan.text, scan.places)
+        store = listed_records(source, paths, folder) or locate_images(source, paths, folder)
     notes, classes = list(scan.notes), scan.classes
     if classes.dtype.kind == "i" and classes[-1] >= len(classes):
         notes.append(
             f"labels from {classes[0]} to {classes[-1]} were renumbered 0 to {len(classes) - 1}"
         )
     return Dataset(store, scan.labels, classes, scan.format, tuple(notes))
+
+
+def class_names(dataset: Dataset) -> ClassNames:
+    """Every packed set has people 0, 1, 2 and so on, so only `pack`'s map tells two sets apart."""
+    classes = dataset.classes.tolist()
+    if isinstance(dataset.images, RecordImages) and classes[-1] == len(classes) - 1:
+        with suppress(OSError, ValueError):  # Another program packed it.
+            file = Path(dataset.images.path).with_name(LABEL_MAP)
+            return ClassNames(classes, ClassNames.read(file, len(classes)).classes)
+    return ClassNames(classes)
+
+
+def people_of(dataset: Dataset) -> list[str]:
+    """What the user calls each class."""
+    return class_names(dataset).people
 
 
 def _is_binary(path: Path) -> bool:

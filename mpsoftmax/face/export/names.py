@@ -7,5 +7,7 @@ ONNX_INPUT, ONNX_OUTPUT = "input", "embedding"
 SYMBOL_SUFFIX = "-symbol.json"
 MXNET_INPUT = "data"
 MXNET_EMBEDDING = "fc1"
+# Ours, in ONNX's metadata and on MXNet's input: "false" if mirror images are not to be added.
+FLIP = "__flip__"
 
 is_embedding_name = re.compile(r"emb|feat|fc1", re.IGNORECASE).search

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT
+from mpsoftmax.face.export.names import FLIP, MXNET_EMBEDDING, MXNET_INPUT
 from mpsoftmax.face.trunks.gluon import build_trunk
 from mpsoftmax.face.trunks.model import Model
 from mpsoftmax.gluon.compat import mx
@@ -12,7 +12,8 @@ from mpsoftmax.run.files import replacing_all
 def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:
     """The graph takes raw pixels. Its input records the image size; 0 is any batch size."""
     trunk = build_trunk(model, [mx.cpu()], for_export=True)
-    data = mx.sym.var(MXNET_INPUT, shape=(0, 3, *model.spec.image_size))
+    marks = {} if model.flip else {FLIP: "false"}
+    data = mx.sym.var(MXNET_INPUT, marks, shape=(0, 3, *model.spec.image_size))
     symbol = trunk(data)
     if symbol.name != MXNET_EMBEDDING:
         symbol = mx.sym.identity(symbol, name=MXNET_EMBEDDING)

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mpsoftmax import __version__
-from mpsoftmax.face.export.names import ONNX_INPUT, ONNX_OUTPUT
+from mpsoftmax.face.export.names import FLIP, ONNX_INPUT, ONNX_OUTPUT
 from mpsoftmax.face.export.traced import traced_onnx
 from mpsoftmax.face.trunks import layers
 from mpsoftmax.face.trunks.architectures import Kind
@@ -29,6 +29,8 @@ def write_onnx(model: Model, path: Path) -> None:
     proto.doc_string = (
         "Input: RGB, NCHW, (pixel - 127.5) / 127.5. Output: the unnormalised embedding."
     )
+    if not model.flip:
+        proto.metadata_props.add(key=FLIP, value="false")
     with replacing(path) as partial:
         partial.write_bytes(proto.SerializeToString())
 

@@ -9,6 +9,7 @@ from mpsoftmax.face.training.first_trunk import with_framework
 from mpsoftmax.face.training.recipe import FaceJob
 from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.run import command
+from mpsoftmax.run.job import describe_scores
 
 DEFAULT_CONFIG = "orl"
 
@@ -37,12 +38,9 @@ def _describe(summary: dict[str, Any]) -> str:
         before = summary["accuracy_before"]
         start = "" if before is None else f"{before:.4f} -> "
         lines.append(f"Accuracy  {start}{summary['accuracy']:.4f}")
-    if summary["best_step"] == 0:
-        lines.append("Best      the model that the run began with: no later one did as well")
-    elif summary["best_step"] not in (None, summary["steps"]):
-        lines.append(
-            f"Best      {summary['accuracy_best']:.4f}, after step {summary['best_step']:,}"
-        )
+    if (step := summary["best_step"]) is not None:  # This is the model that `export` takes.
+        when = f"after step {step:,}" if step else "the model that the run began with"
+        lines.append(f"Best      {when}: {describe_scores(summary['scores_best'])}")
     if summary["damaged_images"]:
         lines.append(f"Skipped   {summary['damaged_images']} damaged images")
     return "\n".join(lines)

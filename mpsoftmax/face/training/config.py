@@ -18,6 +18,7 @@ _MARGINS = {
     "curricularface": ("CurricularFace", ("margin",)),
     "magface": ("MagFace", ("smallest", "largest")),
 }
+_SCORES = ("accuracy", "rank1", "map", "tar_at_0.1", "tar_at_0.01", "tar_at_0.001")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class FaceConfig(RunConfig):
     label_column: str | None = setting(None, "the same for its labels")
     augment: str = setting(
         "flip", "jitter also moves, turns and brightens", choices=("off", "flip", "jitter")
+    )
+    flip: bool | None = setting(
+        None, "use mirror images, in training and in validation (default: yes, or as init does)"
     )
     workers: int | None = setting(
         None, "loading processes per training process (default: by the cores)", least=0, most=256
@@ -80,6 +84,12 @@ class FaceConfig(RunConfig):
         choices=("float32", "bfloat16"),
     )
 
+    holdout: float | None = setting(
+        None, "people, or a share of them, to validate on and not train", above=0, replaces="pairs"
+    )
+    validation: str | None = setting(None, "labelled images to validate on", replaces="pairs")
+    validation_images: str | None = setting(None, "their folder, if they are a list's")
+    best_by: str = setting("accuracy", "the score that picks the best model", choices=_SCORES)
     pairs: tuple[str, ...] = setting((), "pair lists or .bin files to verify on")
     pair_images: str | None = setting(None, "the pair lists' images, if not beside the lists")
     verify_every: int = setting(2000, "steps between verifying and saving", least=1)
@@ -88,6 +98,11 @@ class FaceConfig(RunConfig):
         super().__post_init__()
         if ":" not in self.trunk:
             object.__setattr__(self, "trunk", self.trunk.lower())
+        if self.holdout and self.holdout > 1 and self.holdout % 1:
+            raise ValueError(f"holdout is {self.holdout}: give a whole number, or a share below 1")
+        labelled = self.holdout or self.validation or not (self.data or self.pairs)
+        if self.best_by != "accuracy" and not labelled:
+            raise ValueError(f"best_by {self.best_by} needs labelled images: holdout or validation")
         self.trunk_spec()
         self.make_margin()
 

@@ -31,7 +31,8 @@ def head_source(config: FaceConfig) -> Path | None:
 
 def files_read(config: FaceConfig) -> tuple[Path, ...]:
     trunk, head = trunk_source(config), head_source(config)
-    return tuple(filter(None, [trunk, head / "head.json" if head else None]))
+    lists = (Path(name).expanduser() for name in (config.data, config.validation) if name)
+    return tuple(filter(None, [trunk, head / "head.json" if head else None, *lists]))
 
 
 def _is_model_of(run: Path, model: Path) -> bool:

@@ -1,30 +1,16 @@
-"""What a run trains on and what it is scored on."""
+"""What a run trains on."""
 
-import os
-import zlib
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Generator
+from contextlib import closing
 
 import numpy as np
 
 from mpsoftmax.face import orl
 from mpsoftmax.face.data import Batch, Dataset, Loader, decode_image, from_arrays, open_dataset
-from mpsoftmax.face.data.recordio import RecordImages
-from mpsoftmax.face.training.augment import AUGMENTS
+from mpsoftmax.face.training.augment import augmenter
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.read_ahead import read_ahead
-from mpsoftmax.face.trunks.model import Embed
-from mpsoftmax.face.verification.metrics import is_unbalanced
-from mpsoftmax.face.verification.pairs import Pairs, read_pairs
-from mpsoftmax.face.verification.protocol import all_pairs_accuracy, verify
-from mpsoftmax.run.class_names import ClassNames
 from mpsoftmax.run.devices import Devices
-from mpsoftmax.run.folder import LABEL_MAP
-
-Scorer = Callable[[Embed], float]
 
 MAX_DEFAULT_WORKERS = 8
 
@@ -40,72 +26,6 @@ def open_training_set(config: FaceConfig) -> Dataset:
     images, labels = orl.load(orl.TRAIN_PEOPLE)
     size = config.trunk_spec().image_size
     return from_arrays([decode_image(image, size) for image in images], labels)
-
-
-def class_names(dataset: Dataset) -> ClassNames:
-    """Every packed set has people 0, 1, 2 and so on, so only `pack`'s map tells two sets apart."""
-    classes = dataset.classes.tolist()
-    if isinstance(dataset.images, RecordImages) and classes[-1] == len(classes) - 1:
-        with suppress(OSError, ValueError):  # Another program packed it.
-            file = Path(dataset.images.path).with_name(LABEL_MAP)
-            return ClassNames(classes, ClassNames.read(file, len(classes)).classes)
-    return ClassNames(classes)
-
-
-def open_scorers(config: FaceConfig) -> dict[str, Scorer]:
-    """A function for each verification set, by name. The first one picks the best model."""
-    size = config.trunk_spec().image_size
-    scorers: dict[str, Scorer] = {}
-    if config.data is None and not config.pairs:
-        images, labels = orl.load(orl.TEST_PEOPLE)
-        scorers["orl"] = partial(
-            all_pairs_accuracy, images=list(images), labels=labels, image_size=size
-        )
-    for name in config.pairs:
-        file = _find_pairs(name, config.data)
-        folder = config.pair_images and Path(config.pair_images).expanduser()
-        pairs = read_pairs(file, folder, "--pair-images")
-        scorers[name if file.stem in scorers else file.stem] = _PairScorer(pairs, size)
-    return scorers
-
-
-def pairs_checksum(config: FaceConfig, scorers: dict[str, Scorer]) -> int:
-    """Of the pairs that pick the best model, of where their images are, and of how they count."""
-    content = _find_pairs(config.pairs[0], config.data).read_bytes() if config.pairs else b""
-    first = next(iter(scorers.values()), None)
-    if isinstance(first, _PairScorer) and is_unbalanced(first.pairs.same):
-        content += b"both kinds of pair weigh the same"
-    return zlib.crc32(content + os.fsencode(config.pair_images or ""))
-
-
-def notes_on(scorers: dict[str, Scorer]) -> list[str]:
-    """What the user should know about how the verification sets are scored."""
-    of_pairs = [scorer.pairs for scorer in scorers.values() if isinstance(scorer, _PairScorer)]
-    return [note for pairs in of_pairs for note in pairs.notes]
-
-
-@dataclass(frozen=True)
-class _PairScorer:
-    pairs: Pairs
-    image_size: tuple[int, int]
-
-    def __call__(self, embed: Embed) -> float:
-        return verify(embed, self.pairs, self.image_size).accuracy
-
-
-def _find_pairs(name: str, data: str | None) -> Path:
-    """InsightFace's data sets keep their verification files beside train.rec."""
-    file = Path(name).expanduser()
-    if file.exists() or file.is_absolute() or data is None:
-        return file
-    source = Path(data).expanduser()
-    folder = source if source.is_dir() else source.parent
-    if not (folder / file).exists():
-        raise ValueError(
-            f"the pairs file {name} is neither here nor in {folder}; "
-            "name others with --pairs, or pass --pairs alone to train without verifying"
-        )
-    return folder / file
 
 
 class Feed:
@@ -135,7 +55,7 @@ class Feed:
             rank=devices.rank,
             world_size=devices.world_size,
             drop_last=len(dataset) >= config.batch_size,
-            augment=AUGMENTS[config.augment],
+            augment=augmenter(config.augment, bool(config.flip)),
             workers=self._workers,
             max_damaged=config.max_damaged,
         )

@@ -1,31 +1,30 @@
 """The face job, as the training loop sees it."""
 
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpsoftmax.face.data import Batch
+from mpsoftmax.face.data.formats import class_names, people_of
+from mpsoftmax.face.data.write_list import write_list
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.first_head import load_known_people
 from mpsoftmax.face.training.first_trunk import first_model, trunk_origin
 from mpsoftmax.face.training.first_weights import files_read
-from mpsoftmax.face.training.inputs import (
-    Feed,
-    class_names,
-    notes_on,
-    open_scorers,
-    open_training_set,
-    pairs_checksum,
-)
+from mpsoftmax.face.training.holdout import hold_out
+from mpsoftmax.face.training.inputs import Feed, open_training_set
 from mpsoftmax.face.training.learner import make_learner
+from mpsoftmax.face.training.validation import Validation
 from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Model, is_statistic
 from mpsoftmax.face.trunks.store import save_model
 from mpsoftmax.run.devices import Devices
+from mpsoftmax.run.folder import HOLDOUT
 from mpsoftmax.run.job import Plan, Scores, first_score
 
 _SCORE = "accuracy"
@@ -38,11 +37,20 @@ class FaceJob:
         config = replace(
             config, trunk=spec.name, embedding_size=spec.embedding_size, image_size=spec.image_size
         )
-        self.config, self._devices, self._leads = config, devices, devices.rank == 0
-        self._dataset = dataset = open_training_set(config)
-        self._class_names = class_names(dataset)
-        self._feed = Feed(dataset, config, devices)
-        self._scorers = open_scorers(config) if self._leads else {}
+        config = replace(config, flip=model.flip if config.flip is None else config.flip)
+        self.config, self._devices = config, devices
+        dataset, held = open_training_set(config), None
+        tables: dict[str, Callable[[Path], None]] = {}
+        self._class_names = names = class_names(dataset)
+        if config.holdout is not None:
+            dataset, self._class_names, held = hold_out(dataset, names, config.holdout)
+            if config.data is not None:
+                tables[HOLDOUT] = partial(
+                    write_list, images=held.images, labels=held.labels, names=people_of(held)
+                )
+        self._dataset, self._feed = dataset, Feed(dataset, config, devices)
+        self._validation = validation = Validation(config, held) if devices.rank == 0 else None
+        notes = [] if validation is None else validation.notes(dataset, self._class_names.people)
         self.learner = make_learner(model, dataset.num_classes, config, devices)
         origin = (*trunk_origin(config, model), *self._start_head())
         height, width = spec.image_size
@@ -66,11 +74,14 @@ class FaceJob:
                 "number of images": len(dataset),
                 "checksum of the labels": zlib.crc32(dataset.labels.astype("<i4").tobytes()),
             },
-            validation_checksum=devices.on_first(lambda: pairs_checksum(config, self._scorers)),
-            notes=(*dataset.notes, *notes_on(self._scorers), *self._notes_on_compiling()),
+            validation_checksum=devices.from_first(
+                None if validation is None else validation.checksum()
+            ),
+            notes=(*dataset.notes, *notes, *self._notes_on_compiling()),
             origin=origin,
             class_names=self._class_names,
             first_weights=files_read(config),
+            tables=tables,
             starts_trained=config.init is not None,
             head_starts_trained=config.init_head is not None,
         )
@@ -101,10 +112,7 @@ class FaceJob:
 
     def evaluate(self) -> dict[str, float]:
         model = self._model()
-        if not self._scorers:
-            return {}
-        embed = self.learner.embedder(model)
-        return {f"{_SCORE}/{name}": scorer(embed) for name, scorer in self._scorers.items()}
+        return self._validation.scores(self.learner.embedder(model)) if self._validation else {}
 
     def save_trunk(self, directory: Path) -> None:
         model = self._model()
@@ -116,18 +124,25 @@ class FaceJob:
         mine = {name: array for name, array in model.weights.items() if is_statistic(name)}
         everyone = self._devices.team.allgather(mine)
         means = {name: np.mean([one[name] for one in everyone], axis=0) for name in mine}
-        return replace(model, weights=model.weights | means)
+        return replace(model, weights=model.weights | means, flip=bool(self.config.flip))
 
     def finish(self, output: Path, scores: Scores, best_step: int | None) -> dict[str, Any]:
-        accuracies: dict[int | None, float] = {s: first_score(named) for s, named in scores.items()}
-        last = scores.get(self.plan.steps, {})
+        of_sets = {step: _accuracies(named) for step, named in scores.items()}
+        accuracies: dict[int | None, float] = {s: first_score(x) for s, x in of_sets.items()}
         damaged = self._devices.team.allgather(list(self._feed.loader.damaged))
         return {
             "accuracy_before": accuracies.get(0),
             "accuracy": accuracies.get(self.plan.steps),
             "accuracy_best": accuracies.get(best_step),
-            "accuracies": {name.partition("/")[2]: value for name, value in last.items()},
+            "accuracies": of_sets.get(self.plan.steps, {}),
+            "scores_best": {} if best_step is None else scores[best_step],
             "images": len(self._dataset),
             "classes": self._dataset.num_classes,
             "damaged_images": len(set().union(*damaged)),
         }
+
+
+def _accuracies(scores: dict[str, float]) -> dict[str, float]:
+    """By validation set."""
+    start = f"{_SCORE}/"
+    return {name.removeprefix(start): x for name, x in scores.items() if name.startswith(start)}

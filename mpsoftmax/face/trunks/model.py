@@ -18,13 +18,15 @@ class Model:
     """A trunk and its weights: for a built-in trunk, float32 under their PyTorch names.
 
     Other trunks' weights are checked when the trunk is built. `graph` is an MXNet symbol's JSON.
-    `note` tells the user how someone else's file was read.
+    `note` tells the user how someone else's file was read. `flip` is whether a mirror image shows
+    the same person, as with faces but not with handwriting.
     """
 
     spec: TrunkSpec
     weights: dict[str, np.ndarray]
     graph: str | None = None
     note: str = ""
+    flip: bool = True
 
     def __post_init__(self) -> None:
         if (self.graph is None) == (self.spec.kind is Kind.SYMBOL):

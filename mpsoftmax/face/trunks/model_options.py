@@ -22,6 +22,7 @@ class ModelOptions:
     pixel_range: Range | None = None
     channel_order: str | None = None
     embedding_output: str | None = None
+    flip: bool | None = None
 
     def __post_init__(self) -> None:
         ends = self.pixel_range or (0, 1)
@@ -58,7 +59,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help=HELP["pixel_range"])
     add("--channel-order", choices=CHANNEL_ORDERS, help=HELP["channel_order"])
     add("--embedding-output", "--onnx-output", metavar="NAME", help=HELP["embedding_output"])
+    add(
+        "--flip",
+        action=argparse.BooleanOptionalAction,
+        help="whether an image's embedding is added to its mirror image's (default: as stored)",
+    )
 
 
 def model_options(args: argparse.Namespace) -> ModelOptions:
-    return ModelOptions(args.pixel_range, args.channel_order, args.embedding_output)
+    return ModelOptions(args.pixel_range, args.channel_order, args.embedding_output, args.flip)

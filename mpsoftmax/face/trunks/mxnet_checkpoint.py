@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpsoftmax.face.export.names import MXNET_EMBEDDING, MXNET_INPUT, is_embedding_name
+from mpsoftmax.face.export.names import FLIP, MXNET_EMBEDDING, MXNET_INPUT, is_embedding_name
 from mpsoftmax.face.trunks import pixel_range
 from mpsoftmax.face.trunks.architectures import SYMBOL, TrunkSpec
 from mpsoftmax.face.trunks.model import Model
@@ -42,6 +42,7 @@ def read_checkpoint(path: Path, options: ModelOptions) -> Model:
     symbol, size = _symbol(graph), stated_image_size(graph)
     weights = _read_weights(parameter_file, set(symbol.list_inputs()) - {MXNET_INPUT})
     pixels = options.pixel_range or _pixel_range(symbol, weights, size) or RAW
+    flip = symbol.attr_dict().get(MXNET_INPUT, {}).get(FLIP) != "false"
     note = options.describe(path, size, pixels, symbol.name)
     shape = _output_shape(graph)
     if not _is_vectors(shape):
@@ -50,7 +51,7 @@ def read_checkpoint(path: Path, options: ModelOptions) -> Model:
         symbol = mx.sym.flatten(symbol, name=MXNET_EMBEDDING)
     if tuple(pixels) != RAW:
         symbol = symbol(**{MXNET_INPUT: _scaled_input(*pixels)})
-    return Model(TrunkSpec(SYMBOL, shape[1], size), weights, symbol.tojson(), note)
+    return Model(TrunkSpec(SYMBOL, shape[1], size), weights, symbol.tojson(), note, flip)
 
 
 def with_reversed_channels(model: Model) -> Model:

@@ -32,6 +32,8 @@ def save_model(model: Model, folder: str | Path) -> None:
         "trunk": json.dumps(asdict(model.spec)),
         "crc32": _checksum(model.weights, model.graph),
     }
+    if not model.flip:
+        metadata["flip"] = "false"
     if model.graph is not None:
         metadata["graph"] = model.graph
     weights = {name: np.asarray(weight, order="C") for name, weight in model.weights.items()}
@@ -51,6 +53,8 @@ def load_model(
     """
     options = options or ModelOptions()
     model = _load(Path(path), TrunkSpec(trunk) if isinstance(trunk, str) else trunk, options)
+    if options.flip is not None:
+        model = replace(model, flip=options.flip)
     return _with_reversed_channels(model) if options.channel_order == "bgr" else model
 
 
@@ -75,7 +79,7 @@ def _load(path: Path, own: TrunkSpec | None, options: ModelOptions) -> Model:
     if model is None:
         return read_state_dict(file, own)
     if own is not None:
-        return Model(replace(model.spec, name=own.name), model.weights)
+        return Model(replace(model.spec, name=own.name), model.weights, flip=model.flip)
     if model.spec.kind is Kind.USER_CODE:
         raise ValueError(
             f"the trunk of {path} is built by {model.spec.name}, and no file may make mpsoftmax "
@@ -140,7 +144,8 @@ def _read(file: Path) -> Model | None:
         raise ValueError("it is damaged (the weights do not match their checksum)")
     if graph is not None:
         graph = json.dumps(checked_graph(json.loads(graph)))  # It may not run code either.
-    return Model(TrunkSpec(**json.loads(metadata["trunk"])), weights, graph)
+    spec = TrunkSpec(**json.loads(metadata["trunk"]))
+    return Model(spec, weights, graph, flip=metadata.get("flip") != "false")
 
 
 def _checksum(weights: dict[str, np.ndarray], graph: str | None) -> str:

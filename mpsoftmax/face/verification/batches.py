@@ -1,5 +1,6 @@
-"""Embeds images a batch at a time, as every protocol does: together with their mirror images."""
+"""Embeds images a batch at a time, alone or together with their mirror images."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -12,19 +13,29 @@ from mpsoftmax.face.data.sweep import sweep
 from mpsoftmax.face.trunks.model import Embed
 
 
-def embed_images(embed: Embed, images: np.ndarray, flip: bool = True) -> np.ndarray:
-    """Float64 embeddings of (N, height, width, 3) pixels, plus their mirror images' if `flip`."""
+def embed_views(embed: Embed, images: np.ndarray, flip: bool) -> np.ndarray:
+    """Float64 embeddings of (N, height, width, 3) pixels, as (views, N, D).
+
+    The last view is the model's own output. If `flip`, its sum with the mirror image's comes first.
+    """
     pixels = images.transpose(0, 3, 1, 2)
-    sums = embed(pixels.copy()).astype(np.float64)
-    if flip:
-        sums += embed(pixels[..., ::-1].copy())
-    if not np.isfinite(sums).all():
+    plain = embed(pixels.copy()).astype(np.float64)
+    views = np.stack([plain + embed(pixels[..., ::-1].copy()), plain]) if flip else plain[None]
+    if not np.isfinite(views).all():
         raise ValueError("the model gives embeddings that are not finite")
-    return sums
+    return views
+
+
+def embed_images(embed: Embed, images: np.ndarray, flip: bool) -> np.ndarray:
+    return embed_views(embed, images, flip)[0]
 
 
 def normalised(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-30)
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-30)
+
+
+def skip_damaged(damage: str) -> None:
+    print(f"skipping {damage}", file=sys.stderr)
 
 
 def decoded_batches(
@@ -32,7 +43,7 @@ def decoded_batches(
     image_size: tuple[int, int],
     batch_size: int,
     workers: int | None,
-    on_damage: Callable[[str], None],
+    on_damage: Callable[[str], None] = skip_damaged,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The indices and pixels of the sound images, in order. `on_damage` hears of each other one."""
 

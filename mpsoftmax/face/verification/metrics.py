@@ -90,12 +90,6 @@ def roc_corners(
     return fars[keep], tars[keep]
 
 
-def balanced_accuracy(distances: np.ndarray, same: np.ndarray) -> float:
-    """The mean of the true accept and the true reject rates, at the best threshold."""
-    fars, tars = roc(distances, same)
-    return float((tars + 1 - fars).max() / 2)
-
-
 def _count_correct(distances: np.ndarray, same: np.ndarray) -> np.ndarray:
     rejected = np.count_nonzero(~same) - _count_below(distances[~same], THRESHOLDS)
     return np.stack([_count_below(distances[same], THRESHOLDS), rejected])

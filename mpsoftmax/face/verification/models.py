@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,9 +22,13 @@ from mpsoftmax.face.trunks.store import (
 )
 from mpsoftmax.face.trunks.user_code import blaming
 
-Opened = tuple[Embed, tuple[int, int]]
-
 _SUFFIXES = (ONNX_SUFFIX, SYMBOL_SUFFIX, *TORCH_SUFFIXES)
+
+
+class OpenedModel(NamedTuple):
+    embed: Embed  # It runs on a GPU if there is one.
+    image_size: tuple[int, int]
+    flip: bool  # Whether to add each image's embedding to its mirror image's.
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int) -> None:
@@ -38,11 +43,8 @@ def open_model(
     options: ModelOptions | None = None,
     trunk: str | None = None,
     say: Callable[[str], None] = lambda _: None,
-) -> Opened:
-    """A function that embeds pixels, on a GPU if there is one, and the size that it takes.
-
-    `say` is told what had to be assumed about the model.
-    """
+) -> OpenedModel:
+    """`say` is told what had to be assumed about the model."""
     options = options or ModelOptions()
     if path.is_dir() and find_stored_model(path) is None:
         path = _only_model_in(path)
@@ -60,10 +62,11 @@ def open_model(
     if model.note:
         say(model.note)
     embed = embedder(model)
-    return (_in_order(embed, options) if trunk else embed), model.spec.image_size
+    embed = _in_order(embed, options) if trunk else embed
+    return OpenedModel(embed, model.spec.image_size, model.flip)
 
 
-def open_named_model(args: argparse.Namespace) -> Opened:
+def open_named_model(args: argparse.Namespace) -> OpenedModel:
     """The model of `add_model_arguments`."""
     if args.batch_size < 1:
         raise ValueError(f"--batch-size {args.batch_size} is not positive")
@@ -80,7 +83,7 @@ def _only_model_in(folder: Path) -> Path:
     return folder / files[0]
 
 
-def _open_onnx(path: Path, options: ModelOptions, say: Callable[[str], None]) -> Opened:
+def _open_onnx(path: Path, options: ModelOptions, say: Callable[[str], None]) -> OpenedModel:
     from mpsoftmax.face.verification.onnx_model import OnnxModel
 
     guard = partial(blaming, f"cannot use the model {path}")
@@ -93,7 +96,8 @@ def _open_onnx(path: Path, options: ModelOptions, say: Callable[[str], None]) ->
         with guard():
             return graph.embed(pixels.astype(np.float32) * ((high - low) / 255) + low)
 
-    return _in_order(embed, options), graph.image_size
+    flip = graph.flip if options.flip is None else options.flip
+    return OpenedModel(_in_order(embed, options), graph.image_size, flip)
 
 
 def _in_order(embed: Embed, options: ModelOptions) -> Embed:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpsoftmax.face.export.names import is_embedding_name
+from mpsoftmax.face.export.names import FLIP, is_embedding_name
 from mpsoftmax.face.trunks.architectures import USUAL_IMAGE_SIZE
 from mpsoftmax.face.trunks.pixel_range import CENTRED, RAW, Range, from_scaling, from_statistics
 from mpsoftmax.face.verification.onnx_graph import first_norm, preparation, read_model
@@ -62,6 +62,7 @@ class OnnxModel:
         self._outputs = [self.output]
         self._blank = np.zeros_like(probe)
         self._is_ours = model.producer_name == "mpsoftmax"
+        self.flip = {x.key: x.value for x in model.metadata_props}.get(FLIP) != "false"
         self._preparation = preparation(model, self._input.name, path.parent)
         self._first_norm = first_norm(model, self._input.name, path.parent)
 

@@ -1,4 +1,4 @@
-"""Pairs of faces, from a list of files or from a `.bin` file that holds the images."""
+"""Pairs of faces, from a list of files, CFP's folders or a `.bin` file that holds the images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 
 from mpsoftmax.face.data.decode import ImageSource
 from mpsoftmax.face.verification.bin_file import read_bin
+from mpsoftmax.face.verification.cfp import read_cfp
 from mpsoftmax.face.verification.metrics import FOLDS, is_unbalanced, needs_dealing
 from mpsoftmax.face.verification.pair_list import read_pair_list
 
@@ -31,7 +32,8 @@ def read_pairs(file: str | Path, images: str | Path | None = None, flag: str = "
         sources, same = read_bin(file)
         names = [f"image {index} of {file}" for index in range(len(sources))]
     else:
-        names, same = read_pair_list(file, None if images is None else Path(images), flag)
+        read = read_cfp if file.is_dir() else read_pair_list
+        names, same = read(file, None if images is None else Path(images), flag)
         sources = names
     if len(same) < FOLDS:
         raise ValueError(f"{file} has {len(same)} pairs, but {FOLDS} folds need at least {FOLDS}")

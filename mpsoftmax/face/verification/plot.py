@@ -6,6 +6,7 @@ import numpy as np
 
 from mpsoftmax.face.verification.metrics import roc, roc_corners
 from mpsoftmax.face.verification.protocol import Report
+from mpsoftmax.face.verification.rates import Rates
 from mpsoftmax.run.files import replacing
 
 
@@ -22,11 +23,20 @@ def draw_roc(report: Report, title: str, path: Path) -> None:
 
 
 def draw_curve(distances: np.ndarray, same: np.ndarray, title: str, path: Path) -> None:
+    _draw(*roc_corners(*roc(distances, same), same), np.count_nonzero(~same), title, path)
+
+
+def draw_rates(rates: Rates, title: str, path: Path) -> None:
+    curve = rates.curve()
+    fars, tars = curve[:, np.diff(curve, prepend=2).any(0)][:, ::-1]
+    _draw(fars, tars, rates.pairs[0], title, path)
+
+
+def _draw(fars: np.ndarray, tars: np.ndarray, different: int, title: str, path: Path) -> None:
     from matplotlib.figure import Figure  # It is slow to import.
 
-    fars, tars = roc_corners(*roc(distances, same), same)
     # A logarithmic axis has no zero: start below the rate of one false accept.
-    lowest = 0.5 / np.count_nonzero(~same)
+    lowest = 0.5 / different
     figure = Figure(figsize=(6, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.step(fars.clip(min=lowest), tars, where="post")

@@ -22,7 +22,7 @@ def export(model, output, *options):
 def test_an_export_gives_the_trunks_embeddings(tmp_path, trunk, file):
     model = trained_looking(trunk)
     assert export(model, tmp_path / file) == 0
-    embed, image_size = open_model(tmp_path / file)
+    embed, image_size, _ = open_model(tmp_path / file)
     assert image_size == model.spec.image_size
     for rows in (1, 3):
         pixels = pixels_for(model, rows)

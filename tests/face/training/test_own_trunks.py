@@ -50,7 +50,7 @@ def test_a_users_trunk_picks_its_framework_learns_and_resumes(stop_and_resume, t
 @pytest.mark.parametrize("trunk", [pytest.param(TORCH, marks=SLOW), GLUON])
 def test_a_users_trunk_on_two_devices_exports(train, trunk):
     train(f"--trunk {trunk} --gpus 2 --image-size 16 20 --output run")
-    embed, size = open_model(Path("run"), trunk=trunk)
+    embed, size, _ = open_model(Path("run"), trunk=trunk)
     assert size == (16, 20)
     for file in ("a.onnx", "a-symbol.json"):
         status = cli.main(["export", "run", "--trunk", trunk, "--output", file])
@@ -105,7 +105,7 @@ def test_an_mxnet_model_is_fine_tuned_and_resumes_without_its_files(stop_and_res
     assert (tuned.spec.embedding_size, tuned.spec.image_size) == (6, (16, 20))
     moved = {n for n, weight in tuned.weights.items() if (weight != first.weights[n]).any()}
     assert moved >= {"conv_weight", "act_gamma", "dense_weight", "fc1_moving_mean"}
-    embed, _ = open_model(Path("run"))
+    embed, _, _ = open_model(Path("run"))
     for file in ("a.onnx", "a-symbol.json"):
         assert cli.main(["export", "run", "--output", file]) == 0
         assert relative_error(open_model(Path(file))[0](PIXELS), embed(PIXELS)) < 1e-5

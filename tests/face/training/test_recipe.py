@@ -11,6 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mpsoftmax import ShardedSoftmaxHead, cli
+from mpsoftmax.face.training.recipe import FaceJob
 from mpsoftmax.face.trunks.store import load_model
 from mpsoftmax.gluon.compat import mx
 
@@ -67,11 +68,10 @@ def test_the_runs_folder(train, capfd):
 
 def test_the_best_model_stays_when_a_later_one_is_worse(train, monkeypatch):
     scores = iter([0.99, 0.6, 0.8, 0.7])
-    scorers = {"scripted": lambda embed: next(scores)}
-    monkeypatch.setattr("mpsoftmax.face.training.recipe.open_scorers", lambda config: scorers)
+    monkeypatch.setattr(FaceJob, "evaluate", lambda _: {"accuracy/set": next(scores)})
     summary = train("--steps 3 --verify-every 1 --schedule step --output three")
     assert (summary["best_step"], summary["accuracy_best"], summary["accuracy"]) == (2, 0.8, 0.7)
-    scorers.clear()
+    monkeypatch.setattr(FaceJob, "evaluate", lambda _: {})
     train("--steps 2 --schedule step --output two")
     weights = [load_model(f).weights["fc.weight"] for f in ("two/last", "three/best", "three/last")]
     assert np.array_equal(weights[0], weights[1]) and not np.array_equal(weights[1], weights[2])

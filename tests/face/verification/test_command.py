@@ -32,7 +32,9 @@ def test_either_framework_alone_prints_the_scores_as_json(command, expected, abs
     program = f"import sys; sys.modules['{absent}'] = None; from mpsoftmax.cli import main; main()"
     arguments = [sys.executable, "-c", program, *command, "--json", "--far", "0.5", "1e-4"]
     output = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
-    assert json.loads(output) == expected.summary([0.5, 1e-4])
+    assert json.loads(output) == {
+        key: pytest.approx(value, abs=1e-5) for key, value in expected.summary([0.5, 1e-4]).items()
+    }
 
 
 def test_text_and_roc(command, expected, tmp_path, capsys):

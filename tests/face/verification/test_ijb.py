@@ -74,6 +74,10 @@ def test_the_protocol_matches_a_plain_loop(folder, capsys):
     assert json.loads(capsys.readouterr().out) == {
         "tar_at_far": {"0.1": 1},
         "tar_at_nearest_far": {"0.1": 1},
+        "cosine_at_far": {"0.1": None},
+        "flipped_cosine_at_far": {"0.1": None},
+        "tar_at_cosine": {"0.1": None},
+        "too_few_pairs": ["0.1"],
         "pairs": 6,
         "same_pairs": 2,
         "templates": 4,

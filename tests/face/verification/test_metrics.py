@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mpsoftmax.face.verification import metrics
+from mpsoftmax.face.verification.rates import Rates
 
 
 def sample(count, seed, matches):
@@ -64,10 +65,12 @@ def test_tar_and_balanced_accuracy_match_a_search_over_thresholds():
     for far in (0, 0.001, 0.02, 0.3, 1):
         assert metrics.tar_at_far(distances, same, far) == max(t for f, t in points if f <= far)
     best = max((tar + 1 - far) / 2 for far, tar in points)
-    assert metrics.balanced_accuracy(distances, same) == pytest.approx(best, rel=1e-12)
+    assert Rates.of_pairs(1 - distances / 2, same).balanced_accuracy() == pytest.approx(
+        best, rel=1e-12
+    )
 
 
 def test_a_model_that_gives_one_embedding_scores_chance():
     same = np.arange(20) < 3
-    assert metrics.balanced_accuracy(np.zeros(20), same) == 0.5
+    assert Rates.of_pairs(np.ones(20), same).balanced_accuracy() == 0.5
     assert metrics.tar_at_far(np.zeros(20), same, 0.1) == 0

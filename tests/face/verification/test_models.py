@@ -58,7 +58,7 @@ def make_custom(symbol_file, name):
 
 
 def assert_embeds(path, expected):
-    embed, image_size = open_model(path)
+    embed, image_size, _ = open_model(path)
     assert image_size == (112, 112)
     assert relative_error(embed(PIXELS), expected) < 1e-4
 

@@ -18,7 +18,7 @@ IMAGENET = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
 
 def assert_embeds(path, expected, **options):
-    embed, image_size = open_model(path, ModelOptions(**options))
+    embed, image_size, _ = open_model(path, ModelOptions(**options))
     assert image_size == (8, 8)
     assert relative_error(embed(PIXELS), expected) < 1e-4
 

@@ -4,7 +4,7 @@ from PIL import Image
 
 from mpsoftmax.face.verification.metrics import fold_order
 from mpsoftmax.face.verification.pairs import read_pairs
-from mpsoftmax.face.verification.protocol import Report, all_pairs_accuracy, verify
+from mpsoftmax.face.verification.protocol import Report, verify
 
 
 def left_half(pixels):
@@ -38,6 +38,9 @@ def test_the_summary_counts_a_wrong_pair_in_its_fold():
         "accuracy_std": pytest.approx(0.15),
         "threshold": 0.51,
         "tar_at_far": {"0.5": 0.9},
+        "cosine_at_far": {"0.5": pytest.approx(0.374, abs=1e-3)},
+        "tar_at_cosine": {"0.5": 0.9},
+        "too_few_pairs": ["0.5"],
         "pairs": 20,
         "same_pairs": 10,
     }
@@ -45,16 +48,6 @@ def test_the_summary_counts_a_wrong_pair_in_its_fold():
 
 def test_pairs_of_one_kind_have_no_tar():
     assert Report(np.ones(10), np.ones(10, bool)).summary([0.1])["tar_at_far"] == {"0.1": None}
-
-
-def test_all_pairs_accuracy_weighs_both_kinds_alike():
-    def angle_of_brightness(pixels):
-        angles = pixels[:, 0, 0, 0] / 100
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1)
-
-    # Same: gaps of 10 and 100. Different: 20, 30, 120, 130. At best 1 of 2 and 4 of 4.
-    images = [np.full((8, 8), level, np.uint8) for level in (0, 10, 30, 130)]
-    assert all_pairs_accuracy(angle_of_brightness, images, [7, 7, 9, 9], (8, 8)) == 0.75
 
 
 def test_embeddings_that_are_not_finite_are_an_error(pair_file):

@@ -1,0 +1,1 @@
+"""Finds wrong labels, split people, duplicates and test people in a data set."""
