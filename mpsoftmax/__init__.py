@@ -19,6 +19,7 @@ from mpsoftmax.core.margins import (
 if TYPE_CHECKING:
     from mpsoftmax.gluon.embedding import ShardedEmbedding
     from mpsoftmax.gluon.head import ShardedSoftmaxHead
+    from mpsoftmax.gluon.prelu import repair_prelu
     from mpsoftmax.gluon.trainer import ShardedTrainer
 
 __version__ = "0.2.0"
@@ -32,12 +33,14 @@ __all__ = [
     "ShardedEmbedding",
     "ShardedSoftmaxHead",
     "ShardedTrainer",
+    "repair_prelu",
 ]
 
 _GLUON_MODULES = {
     "ShardedEmbedding": "embedding",
     "ShardedSoftmaxHead": "head",
     "ShardedTrainer": "trainer",
+    "repair_prelu": "prelu",
 }
 
 

@@ -29,7 +29,7 @@ def results(
 
     # The graph is recorded while the devices compute, and gets its values afterwards.
     if call.settings.weight_gradient:
-        recorded = RecordedCall(make_pass, row_shape, call.exchange)
+        recorded = RecordedCall(make_pass, row_shape, call.exchange, forwards)
         outputs = store.recorder.record(recorded, store.grad_req(), parts, inputs)
     else:
         outputs = [with_gradient(*pair) for pair in inputs]

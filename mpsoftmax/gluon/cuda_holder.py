@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -35,9 +34,8 @@ class CudaHolder(ShardHolder):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._may_defer = True
-        # The roles whose gradient arrays hold nothing, and whether that is because of a step.
+        # The roles whose gradient arrays hold nothing.
         self._unwritten: set[str] = set()
-        self._applied = False
 
     @property
     def _engine(self) -> CudaEngine:
@@ -59,7 +57,7 @@ class CudaHolder(ShardHolder):
 
     def _lone_pass(self) -> BackwardPass | None:
         """The backward pass that is the whole gradient, if there is one."""
-        if len(self.queue) != 1:
+        if len(self.queue) != 1 or self._weight_copies:
             return None
         for parameter in self.trainable():
             # Another loss may have used the parameter directly.
@@ -82,18 +80,8 @@ class CudaHolder(ShardHolder):
             self._zero_unwritten()
             yield from super().receive(self.queue.passes(), add=False)
 
-    def forget(self) -> None:
-        super().forget()
-        self._applied = False
-
     def expose_gradient(self) -> None:
-        if self._applied and self.is_stale():
-            warnings.warn(
-                f"the last step applied the gradient of {self.name} without storing it, so it "
-                "reads as zeros this once. From now on it is stored, which is slower",
-                stacklevel=4,
-            )
-        self._may_defer = self._applied = False
+        self._may_defer = False
         self._zero_unwritten()
         super().expose_gradient()
 
@@ -133,4 +121,4 @@ class CudaHolder(ShardHolder):
         deferred = self.stores_gradient and bool(self.queue)
         super().end_step()
         if deferred:
-            self._unwritten, self._applied = set(self.parameters), True
+            self._unwritten = set(self.parameters)

@@ -75,6 +75,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         comm: Any = None,
         prefix: str | None = None,
     ) -> None:
+        inputs.refuse_numpy_mode()
         super().__init__(prefix=prefix)
         team = Processes.of(comm).during("ShardedSoftmaxHead()")
         make_options = partial(
@@ -104,6 +105,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
                 "compute_dtype='bfloat16' needs engine='triton': MXNet has no such product"
             )
         self._store = ShardStore(options, self._contexts, self.prefix, team)
+        self._store.placed = ctx is not None
         self._symbol_form = SymbolForm(self._store, self.prefix)
         # What `save_parameters` writes, under these names.
         self._saved: dict[str, Any] = {}
@@ -235,13 +237,13 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         return self._matrix("get_weight").get("weight")
 
     def set_weight(self, weight: Any) -> None:
-        self._matrix("set_weight").set("weight", _on_host(weight))
+        self._matrix("set_weight", writes=True).set("weight", _on_host(weight))
 
     def get_bias(self) -> np.ndarray:
         return self._matrix("get_bias").get("bias")
 
     def set_bias(self, bias: Any) -> None:
-        self._matrix("set_bias").set("bias", _on_host(bias))
+        self._matrix("set_bias", writes=True).set("bias", _on_host(bias))
 
     def save(self, directory: PathLike) -> None:
         """Write a checkpoint that loads on any shard count, in either framework."""
@@ -254,7 +256,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
             if parameter._data is None:
                 parameter.initialize()
         with mx.autograd.pause():
-            self._matrix("the head's load").load(directory, allow_fewer_classes)
+            self._matrix("the head's load", writes=True).load(directory, allow_fewer_classes)
 
     def load_parameters(self, filename: str, ctx: Any = None, *args: Any, **kwargs: Any) -> None:
         # Gluon takes a file whose names have no dot for an older format, and then looks for
@@ -315,9 +317,11 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         state = self._options.margin_state
         return self._saved[state.name].array if state else None
 
-    def _matrix(self, doing: str) -> ClassMatrix:
+    def _matrix(self, doing: str, writes: bool = False) -> ClassMatrix:
         store = self._store
         store.collect_passes()
+        for holder in store.holders if writes else ():
+            holder.before_write()
         team, state = store.processes.during(doing), self._margin_state()
         return ClassMatrix(self._options, store.shards(), team, store.sampling(), state)
 

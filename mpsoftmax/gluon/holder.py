@@ -10,7 +10,7 @@ import numpy as np
 from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.ops import Array, as_rows
 from mpsoftmax.core.options import Options
-from mpsoftmax.core.passes import BackwardPass, Gradient, Pass
+from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, Pass
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.shard import Shard, interleave
 from mpsoftmax.engines.native import NativeEngine
@@ -56,6 +56,10 @@ class ShardHolder:
         # For a stored gradient under sampling: the rows that it covers, or None for all.
         self._stored_rows: list[np.ndarray] | None = []
         self._set_fresh_flag = False
+        # Whether a step has used the gradient without storing it, so that it is gone.
+        self.applied = False
+        # Those that waiting passes hold in place of the weight, which an update must not work on.
+        self._weight_copies: list[Array] = []
 
     def new_shard(self) -> Shard:
         shard = self._make_shard()
@@ -83,7 +87,7 @@ class ShardHolder:
     def has_gradient(self) -> bool:
         flags = (p.array._fresh_grad for p in self.trainable() if p._data is not None)
         # A stock trainer's step lowers only the flags.
-        return any(flags) if self.stores_gradient else bool(self.queue or self._stored_rows != [])
+        return bool(self.queue) or (self.holds_ndarrays and any(flags))
 
     def set_sampling(self, sampling: bool) -> None:
         self.stores_gradient = self.holds_ndarrays and not sampling
@@ -109,10 +113,45 @@ class ShardHolder:
     def forget(self) -> None:
         """Drop the backward passes that wait here, and a gradient stored only on request."""
         self.queue.clear()
+        self.applied = False
         if not self.stores_gradient:
             self._stored_rows = []
+            self.begin_call()
             for parameter in self.parameters.values():
                 parameter._grad = None
+
+    def before_write(self) -> None:
+        """Finish a gradient that is still to be made from the present weights."""
+        with mx.autograd.pause():
+            interleave([self.store_deferred()])
+        if self.queue:
+            self._store_sampled()
+
+    def copy_weights_for(self, forwards: Sequence[ForwardPass]) -> None:
+        with mx.autograd.pause():
+            for forward in forwards:
+                if not any(forward.weight is copy for copy in self._weight_copies):
+                    forward.weight = forward.weight.copy()
+                    forward.bias = None if forward.bias is None else forward.bias.copy()
+                    self._weight_copies.append(forward.weight)
+
+    def check_gradient(self) -> None:
+        """Raises if the gradient that a step is about to apply is not the dense model's."""
+        self._refuse_direct_use()
+        if self.applied and self.fresh:
+            raise RuntimeError(
+                f"the last step applied the gradient of {self.name} without storing it, so "
+                "grad_req='add' cannot add to it: call zero_grad() after each step"
+            )
+
+    def _refuse_direct_use(self) -> None:
+        sampled = self.holds_ndarrays and not (self.stores_gradient or self._set_fresh_flag)
+        if sampled and any(p.array._fresh_grad for p in self.trainable()):
+            self._flag_fresh(False)
+            raise RuntimeError(
+                f"a loss uses the weights of {self.name} directly, whose gradient a head with "
+                "sample_rate does not store: use the optimizer's wd, or sample_rate=1"
+            )
 
     def begin_call(self) -> None:
         """From here on, a raised flag means that autograd itself wrote to the gradient."""
@@ -126,6 +165,7 @@ class ShardHolder:
 
     def receive(self, passes: list[Pass], add: bool) -> Iterator[None]:
         """Take new backward passes, which replace the gradient unless `add`."""
+        self._refuse_direct_use()
         if not add:
             self.forget()
         for new in passes:
@@ -152,6 +192,9 @@ class ShardHolder:
 
     def expose_gradient(self) -> None:
         """Store a sampled gradient at the shard's full size, because the user wants to see it."""
+        self._store_sampled()
+
+    def _store_sampled(self) -> None:
         for parameter in self.trainable():
             if parameter._grad is None:
                 parameter._grad = [self.shard.ops.full(parameter.shape, 0)]
@@ -160,6 +203,7 @@ class ShardHolder:
             self._stored_rows = None if rows is None or known is None else known + rows
             with mx.autograd.pause():
                 interleave([self._store(add=True)])
+            self._flag_fresh(True)
 
     def gradient(self) -> tuple[Any, dict[str, Array]]:
         """The distinct rows to update, or None for all, and each trainable array's gradient."""
@@ -172,7 +216,7 @@ class ShardHolder:
                 places = np.flatnonzero(first_places == np.arange(len(first_places)))
                 parts = {p.role: getattr(gradient, p.role) for p in trainable}
                 return rows[places], {role: ops.take(part, places) for role, part in parts.items()}
-            self.expose_gradient()
+            self._store_sampled()
             if self._stored_rows:
                 # From NumPy 2.3, `np.unique` hashes, which is far slower on these than sorting.
                 rows = np.sort(np.concatenate(self._stored_rows))
@@ -215,9 +259,12 @@ class ShardHolder:
         return not (self.fresh or direct)
 
     def end_step(self) -> None:
-        self.forget()
-        self.fresh = False
-        if self.stores_gradient:
+        """A stored gradient stays, as any Gluon parameter's does."""
+        if self.queue:
+            self.forget()
+            self.applied = True
+        self.fresh, self._weight_copies = False, []
+        if self.holds_ndarrays:
             self._flag_fresh(False)
 
 

@@ -12,6 +12,14 @@ from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.gluon.compat import mx
 
 
+def refuse_numpy_mode() -> None:
+    if mx.is_np_array():
+        raise RuntimeError(
+            "mpsoftmax works on mx.nd arrays, and npx.set_np() has switched Gluon to mx.np: call "
+            "npx.reset_np() before building the model"
+        )
+
+
 def contexts_of(ctx: Any) -> list[mx.Context]:
     if ctx is None:
         return [mx.current_context()]
@@ -26,6 +34,7 @@ def contexts_of(ctx: Any) -> list[mx.Context]:
 def per_device(
     name: str, value: Any, contexts: Sequence[mx.Context], *, or_numpy: bool = False
 ) -> list[Any]:
+    refuse_numpy_mode()
     parts = list(value) if isinstance(value, list | tuple) else [value]
     if len(parts) != len(contexts):
         raise ValueError(

@@ -6,6 +6,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from mpsoftmax.core.partition import as_slice
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.holder import ShardHolder
 from mpsoftmax.gluon.store import ShardStore, fits_one_array
+from mpsoftmax.gluon.watched_array import WatchedArray
 
 # What Gluon passes as the initializer when the user has chosen none.
 _UNCHOSEN = (
@@ -49,31 +51,17 @@ def _spread(init: Any, options: Options) -> tuple[float, bool] | None:
     return math.sqrt(init.magnitude / fan / (3 if uniform else 1)), uniform
 
 
-class _PresentGradient(mx.nd.NDArray):
-    """A shard's gradient, which is computed when it is first used after a backward pass.
-
-    Every operator asks an array for its handle. So one that was fetched before the training loop,
-    as people do for clipping, is never a step behind.
-    """
-
-    def __new__(cls, parameter: ShardParameter | None = None, **view: Any) -> Any:
-        # MXNet makes views as `self.__class__(handle=...)`, and those are plain arrays.
-        return (
-            super().__new__(cls) if isinstance(parameter, ShardParameter) else mx.nd.NDArray(**view)
-        )
+class _Gradient(WatchedArray):
+    """It is computed when it is first used after a backward pass, so it is never a step behind."""
 
     def __init__(self, parameter: ShardParameter) -> None:
-        self._parameter, self.writable = parameter, True
+        super().__init__(parameter._present_gradient)
+        self._holder = parameter.holder
 
-    @property
-    def handle(self) -> Any:
-        return self._parameter._present_gradient().handle
-
-    def __del__(self) -> None:
-        """The handle is the parameter's."""
-
-    def __reduce__(self) -> Any:
-        return self._parameter._present_gradient().__reduce__()
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, slice) and key == slice(None):
+            self._holder.applied = False  # Nothing of the last gradient is needed.
+        super().__setitem__(key, value)
 
 
 class ShardParameter(mx.gluon.Parameter):
@@ -106,6 +94,7 @@ class ShardParameter(mx.gluon.Parameter):
                 f"{self.name} is already initialized: pass force_reinit=True", stacklevel=2
             )
             return
+        self.store.check_placement(ctx)
         self.allocate()
         chosen = init or self.init or (default_init if self.role == "weight" else None)
         if any(chosen is default for default in _UNCHOSEN):
@@ -136,19 +125,30 @@ class ShardParameter(mx.gluon.Parameter):
     def _init_grad(self) -> None:
         self._grad = None
         self.holder.forget()
-        if self.holder.stores_gradient and self.grad_req != "null":
+        if not self.holder.holds_ndarrays or self.grad_req == "null":
+            return
+        if self.holder.stores_gradient:
             self._grad = [self.holder.new_gradient(self)]
-            mx.autograd.mark_variables(self._data, self._grad, self.grad_req)
+        # Only a variable has the flag that trainers read. An unwritten gradient takes no memory.
+        gradients = self._grad or [self.holder.shard.ops.empty(self.shape)]
+        mx.autograd.mark_variables(self._data, gradients, self.grad_req)
 
-    def _check_and_get(self, arrays: Any, ctx: Any) -> Any:
+    def _check(self, arrays: Any, ctx: Any) -> None:
         if arrays is None:
             raise RuntimeError(f"{self.name} has not been initialized: call head.initialize()")
         if ctx not in (None, list, self.holder.ctx):
             raise RuntimeError(f"{self.name} lives on {self.holder.ctx} alone, not on {ctx}")
-        # Across processes, one of them alone may look at its weights, and must not wait here.
-        if self.store.processes.size == 1:
-            self.store.collect_passes()
+
+    def _check_and_get(self, arrays: Any, ctx: Any) -> Any:
+        self._check(arrays, ctx)
+        if arrays is self._data:
+            self.store.before_use(self.holder)
+            arrays = [WatchedArray(partial(self._before_use, arrays[0]))]
         return arrays if ctx is list else arrays[0]
+
+    def _before_use(self, array: Any) -> Any:
+        self.store.before_use(self.holder)
+        return array
 
     @property
     def grad_req(self) -> str:
@@ -161,14 +161,23 @@ class ShardParameter(mx.gluon.Parameter):
         mx.gluon.Parameter.grad_req.fset(self, request)
 
     def grad(self, ctx: Any = None) -> Any:
-        self._present_gradient(ctx)
-        return _PresentGradient(self)
+        self._exposed(ctx)
+        return _Gradient(self)
 
-    def _present_gradient(self, ctx: Any = None) -> Any:
+    def _exposed(self, ctx: Any = None) -> Any:
         if self._data is not None and self.grad_req != "null":
             self.store.collect_passes()
             self.holder.expose_gradient()
         return super().grad(ctx)
+
+    def _present_gradient(self) -> Any:
+        gradient = self._exposed()
+        if self.holder.applied and not self.array._fresh_grad:
+            raise RuntimeError(
+                f"the last step applied the gradient of {self.name} without storing it: read "
+                "grad() between backward and the step, and it stays until the next backward pass"
+            )
+        return gradient
 
     def list_grad(self) -> list[Any]:
         return [self.grad()]
@@ -180,11 +189,13 @@ class ShardParameter(mx.gluon.Parameter):
 
     def set_data(self, data: Any) -> None:
         self.store.collect_passes()
+        self.holder.before_write()
         if isinstance(data, mx.nd.NDArray):
             data = data.asnumpy()
         self.holder.shard.ops.upload(host_array(self.name, data, self.shape), self.array)
 
     def _load_init(self, data: Any, ctx: Any = None, **dtypes: Any) -> None:
+        self.store.check_placement(ctx)
         values = host_array(self.name, data.asnumpy(), self.shape)
         if self._data is None:
             self.allocate()
@@ -195,6 +206,7 @@ class ShardParameter(mx.gluon.Parameter):
 
     def reset_ctx(self, ctx: Any) -> None:
         """A shard keeps its device."""
+        self.store.check_placement(ctx)
 
     def cast(self, dtype: Any) -> None:
         """Weights stay float32."""
@@ -207,7 +219,7 @@ class EngineParameter(ShardParameter):
     """Rows that the Triton engine holds. `data()` copies them, and `set_data` writes through."""
 
     def _check_and_get(self, arrays: Any, ctx: Any) -> Any:
-        super()._check_and_get(arrays, ctx)
+        self._check(arrays, ctx)
         copy = self._reduce().as_in_context(self.holder.ctx)
         return [copy] if ctx is list else copy
 
@@ -250,6 +262,7 @@ class WholeParameter:
         return mx.nd.concat(*(parameter._reduce() for parameter in self._parameters), dim=0)
 
     def _load_init(self, data: Any, ctx: Any = None, **dtypes: Any) -> None:
+        self._parameters[0].store.check_placement(ctx)
         role = self._parameters[0].role
         whole: np.ndarray = host_array(f"the head's stored {role}", data.asnumpy(), self._shape)
         for parameter in self._parameters:

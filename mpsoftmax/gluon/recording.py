@@ -14,7 +14,7 @@ from typing import Any
 
 from mpsoftmax.core.exchange import Exchange
 from mpsoftmax.core.ops import Array
-from mpsoftmax.core.passes import Pass
+from mpsoftmax.core.passes import ForwardPass, Pass
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.processes import Processes
 
@@ -28,6 +28,7 @@ class RecordedCall:
     make_pass: Callable[[int, Array], Pass]
     row_shape: tuple[int, ...]
     exchange: Exchange
+    forwards: Sequence[ForwardPass] = ()  # each shard's; a lookup has none
     # For each context with rows.
     probes: Sequence[Any] = ()
     upstreams: Sequence[Any] = ()
@@ -124,6 +125,11 @@ class Recorder:
         if fresh and fresh[0].place is not None:
             return [call for call in self._calls if call.reached]
         return fresh
+
+    def uncollected(self, shard: int) -> list[ForwardPass]:
+        """A shard's passes in the calls that a backward pass has reached since `collect`."""
+        waiting = [c for c in self._calls if any(probe._fresh_grad for probe in c.probes)]
+        return [call.forwards[shard] for call in waiting if call.forwards]
 
     def upstreams(self, call: RecordedCall, alone: bool) -> Sequence[Any]:
         """The probes' gradients, without those that a later backward pass has replaced."""

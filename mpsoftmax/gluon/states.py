@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mpsoftmax.core import checkpoint
 from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
 from mpsoftmax.core.team import Team, raise_on_all_ranks
+from mpsoftmax.gluon import states_file
 from mpsoftmax.gluon.parameter import ShardParameter
 from mpsoftmax.gluon.replica_updater import ReplicaUpdater
 from mpsoftmax.gluon.updater import ShardUpdater, leaves
@@ -32,7 +35,19 @@ class OptimizerStates:
     scaler: Any
     team: Team
 
-    def save(self, directory: PathLike) -> None:
+    def save(self, path: PathLike) -> None:
+        if self.team.size == 1 and states_file.wants_file(Path(path), _KIND):
+            with states_file.packed(Path(path), _KIND) as directory:
+                self._save(directory)
+        else:
+            self._save(path)
+
+    def load(self, path: PathLike) -> None:
+        with ExitStack() as stack:
+            unpacking = states_file.unpacked(Path(path))
+            self._load(raise_on_all_ranks(self.team, lambda: stack.enter_context(unpacking)))
+
+    def _save(self, directory: PathLike) -> None:
         optimizer = self.optimizer
         tables = {name: array.table() for name, array in self._sharded().items()}
         for name, copies in self._replicas().items():
@@ -46,7 +61,7 @@ class OptimizerStates:
         }
         checkpoint.save(directory, _KIND, tables, values, self.team)
 
-    def load(self, directory: PathLike) -> None:
+    def _load(self, directory: PathLike) -> None:
         """Nothing changes on any process unless every needed file is whole."""
         optimizer, sharded, replicas = self.optimizer, self._sharded(), self._replicas()
         stored = raise_on_all_ranks(self.team, lambda: self._open(directory, sharded, replicas))

@@ -22,6 +22,7 @@ from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.cuda_holder import CudaHolder
 from mpsoftmax.gluon.engine_choice import choose_engine
 from mpsoftmax.gluon.holder import ShardHolder
+from mpsoftmax.gluon.inputs import contexts_of
 from mpsoftmax.gluon.nonfinite import StepMonitor
 from mpsoftmax.gluon.processes import HostExchange, Processes
 from mpsoftmax.gluon.recording import RecordedCall, Recorder
@@ -50,6 +51,8 @@ class ShardStore:
     ) -> None:
         self.options, self.contexts, self.processes = options, contexts, processes
         self.engine = raise_on_all_ranks(processes, lambda: choose_engine(options, contexts))
+        # Whether the user has chosen the contexts.
+        self.placed = True
         # A trainer that skips non-finite steps sets this.
         self.monitor: StepMonitor | None = None
         # For each context, whether any call under `record` has given it rows since the last step.
@@ -97,6 +100,14 @@ class ShardStore:
             for holder in self.holders:
                 holder.set_sampling(options.sample_rate < 1)
         self.options = options
+
+    def check_placement(self, ctx: Any) -> None:
+        """`ctx` is where Gluon is about to put the model."""
+        if not self.placed and ctx is not None and contexts_of(ctx) != list(self.contexts):
+            raise ValueError(
+                f"the head was made without ctx, so its classes are on {self.contexts[0]} and "
+                f"cannot follow the model to {ctx}: pass ctx={ctx} to ShardedSoftmaxHead"
+            )
 
     def sampling(self) -> SamplingState:
         if self._sampling is None:
@@ -182,6 +193,15 @@ class ShardStore:
         if not (discard or for_step):
             with mx.autograd.pause():
                 interleave(holder.store_deferred() for holder in self.holders)
+
+    def before_use(self, holder: ShardHolder) -> None:
+        """The user may be about to change the weights that a waiting gradient is made from."""
+        if self.processes.size == 1:
+            self.collect_passes()
+        elif forwards := self.recorder.uncollected(self.holders.index(holder)):
+            # One process alone may look at its weights, and must not wait for the others.
+            holder.copy_weights_for(forwards)
+        holder.before_write()
 
     def _collect(self, discard: bool) -> None:
         if not (counted := self.recorder.collect()):

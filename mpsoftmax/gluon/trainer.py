@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from copy import copy
 from types import SimpleNamespace
@@ -12,9 +13,11 @@ from mpsoftmax.core.checks import real_number
 from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.holder import ShardHolder
+from mpsoftmax.gluon.inputs import refuse_numpy_mode
 from mpsoftmax.gluon.layerwise import one_momentum_correction
 from mpsoftmax.gluon.nonfinite import Squares, Stage, StepMonitor, first_nonfinite, send_to_host
 from mpsoftmax.gluon.parameter import ShardParameter, StatisticsParameter
+from mpsoftmax.gluon.prelu import PReLUCheck
 from mpsoftmax.gluon.processes import Processes
 from mpsoftmax.gluon.replica_updater import Step
 from mpsoftmax.gluon.replicas import Replicas
@@ -47,7 +50,11 @@ class ShardedTrainer(mx.gluon.Trainer):
         kvstore: Any = "device", compression_params: dict[str, Any] | None = None,
         update_on_kvstore: bool | None = None, *, skip_nonfinite: bool = False, comm: Any = None,
     ) -> None:  # fmt: skip
-        everything = list(dict.fromkeys(_parameters(params)))
+        refuse_numpy_mode()
+        given = list(_flattened(params))
+        blocks = [item for item in given if isinstance(item, mx.gluon.Block)]
+        self._check_prelu = PReLUCheck(blocks, [item for item in given if item not in blocks])
+        everything = list(dict.fromkeys(p for item in given for p in _parameters(item)))
         replicated = [p for p in everything if not isinstance(p, ShardParameter)]
         sharded = [
             p for p in everything
@@ -120,7 +127,16 @@ class ShardedTrainer(mx.gluon.Trainer):
             with mx.autograd.pause():
                 for holder in self._trainable_holders():
                     holder.scale_gradient(mx.nd.full((1,), self._gradient_scale))
-        self._gradient_scale = scale
+        self._gradient_scale, self._knows_loss_scale = scale, scaler is not None
+
+    def _check_loss_scale(self) -> None:
+        amp = sys.modules.get("mxnet.contrib.amp.amp")
+        if amp and amp._amp_loss_scale_initialized and not self._knows_loss_scale:
+            raise RuntimeError(
+                "AMP scales the loss for another trainer, so this one's step would be that many "
+                "times too large: give the trunk and the head to one ShardedTrainer, and pass "
+                "that to amp.init_trainer and amp.scale_loss"
+            )
 
     def _allreduce_grads(self) -> None:
         for store in self._stores:
@@ -185,6 +201,10 @@ class ShardedTrainer(mx.gluon.Trainer):
                 "1 / batch_size (the rows of all processes together)": self._optimizer.rescale_grad,
                 "the learning rate": self._optimizer.learning_rate,
             })  # fmt: skip
+        self._check_loss_scale()
+        self._check_prelu()
+        for holder in holders:
+            holder.check_gradient()
         steps = self._replicas.steps()
         if not ignore_stale_grad:
             self._refuse_stale(holders, steps, team)
@@ -229,7 +249,10 @@ class ShardedTrainer(mx.gluon.Trainer):
         return found
 
     def save_states(self, fname: PathLike) -> None:
-        """Write the optimizer's state to the directory `fname`. It loads on any shard count."""
+        """Write the optimizer's state to the directory `fname`. It loads on any shard count.
+
+        In one process, a name that ends in `.states` gives one file, as Gluon's handlers expect.
+        """
         self._states("save_states").save(fname)
 
     def load_states(self, fname: PathLike) -> None:
@@ -245,15 +268,17 @@ class ShardedTrainer(mx.gluon.Trainer):
         )  # fmt: skip
 
 
-def _parameters(given: Any) -> Iterator[Any]:
-    if isinstance(given, mx.gluon.Parameter):
+def _flattened(given: Any) -> Iterator[Any]:
+    if isinstance(given, mx.gluon.Parameter | mx.gluon.Block):
         yield given
-    elif isinstance(given, mx.gluon.Block):
-        yield from _parameters(given.collect_params())
     elif isinstance(given, mx.gluon.ParameterDict | dict):
-        yield from _parameters(list(given.values()))
+        yield from _flattened(list(given.values()))
     elif isinstance(given, list | tuple):
         for item in given:
-            yield from _parameters(item)
+            yield from _flattened(item)
     else:
         raise TypeError(f"ShardedTrainer takes blocks and parameters, not {given!r}")
+
+
+def _parameters(item: Any) -> list[Any]:
+    return list(item.collect_params().values()) if isinstance(item, mx.gluon.Block) else [item]

@@ -30,6 +30,8 @@ def _scalar(device: torch.device, value: float) -> torch.Tensor:
 
 class TritonHolder(ShardHolder):
     holds_ndarrays = False
+    # Whether the weights have changed under a gradient that is still to be made from them.
+    _outdated = False
 
     @staticmethod
     def device_for(shard: int, ctx: mx.Context) -> torch.device:
@@ -67,6 +69,21 @@ class TritonHolder(ShardHolder):
             view.copy_(tensor)
             if host is not out:
                 host.copyto(out)
+
+    def before_write(self) -> None:
+        self._outdated = bool(self.queue)
+
+    def forget(self) -> None:
+        super().forget()
+        self._outdated = False
+
+    def check_gradient(self) -> None:
+        super().check_gradient()
+        if self._outdated:
+            raise RuntimeError(
+                f"the weights of {self.name} were set after the backward pass, and engine='triton' "
+                "makes the gradient from them in the step: set them after it, or use another engine"
+            )
 
     def squared_norm(self, roles: list[str]) -> Any:
         square = mx.nd.zeros((1,), self.ctx)

@@ -1,7 +1,5 @@
 """Programs give the same weights on the CUDA engine as on the native one."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -75,6 +73,14 @@ def edited_before_the_update(head, trainer, problem, ctx):
     trainer.update(4)
 
 
+def edited_through_an_earlier_view(head, trainer, problem, ctx):
+    rows = [parameter.data()[2:9] for parameter in head.collect_params().values()]
+    backward(head, problem, ctx)
+    for view in rows:
+        view *= 0.5
+    trainer.step(4)
+
+
 def gradient_edited(head, trainer, problem, ctx):
     backward(head, problem, ctx)
     for parameter in head.collect_params().values():
@@ -117,6 +123,7 @@ def assert_engines_agree(step, ctx, optimizer=("sgd", SGD), **options):
         tied,
         regularised,
         edited_before_the_update,
+        edited_through_an_earlier_view,
         gradient_edited,
         frozen_weight,
         alternating,
@@ -156,17 +163,15 @@ def test_the_stock_trainer_on_one_device(devices):
     assert_close(problem.weight - head.get_weight(), dense(problem, **ARCFACE).weight)
 
 
-def test_a_gradient_read_after_the_step_warns_once_and_is_then_kept(devices):
+def test_a_gradient_first_read_after_the_step_raises_and_is_then_kept(devices):
     problem, ctx = make_problem(8, 50, 16), devices(1)
     head = make_head(problem, ctx, engine="cuda", **ARCFACE)
     trainer = ShardedTrainer(head, "sgd", {"learning_rate": 0.0})
     plain(head, trainer, problem, ctx)
-    with pytest.warns(UserWarning, match="without storing it"):
-        assert not stored_gradient(head).any()
+    with pytest.raises(RuntimeError, match="between backward and the step"):
+        stored_gradient(head)
     plain(head, trainer, problem, ctx)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert_close(stored_gradient(head), dense(problem, **ARCFACE).weight)
+    assert_close(stored_gradient(head), dense(problem, **ARCFACE).weight)
 
 
 def test_a_nonfinite_step_is_skipped(devices):

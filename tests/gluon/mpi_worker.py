@@ -95,6 +95,16 @@ def tied_embedding_with_accumulation(place):
     return {"parts": parts, "whole": [model.head.get_weight()]}
 
 
+def one_process_writes_its_weights_before_the_step(place):
+    model = place.model("sgd", SGD, margin=ArcFace(scale=8), memory_budget=0)
+    weight = next(iter(model.head.collect_params().values())).data()
+    losses = model.backward(*place.part(*batch(0)))
+    if place.rank == 0:
+        weight[:] = weight[::-1] * 0.5
+    model.trainer.step(BATCH)
+    return {"parts": [losses], "whole": [model.head.get_weight()]}
+
+
 def predictions(place):
     model, (x, _, sizes) = place.model(), place.part(*batch(0))
     found = model.head.predict(model.embed(x, sizes), k=6)
@@ -139,6 +149,7 @@ SCENARIOS = [
     sampled_adam,
     a_process_without_rows,
     tied_embedding_with_accumulation,
+    one_process_writes_its_weights_before_the_step,
     predictions,
     rank_0_sets_the_start,
     resumed,

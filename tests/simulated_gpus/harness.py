@@ -33,6 +33,18 @@ def gpus(count):
     return [mx.gpu(number) for number in range(count)]
 
 
+def count_operators(function, folder):
+    """By name. MXNet's profiler counts them, so copies and the backward pass are included."""
+    mx.nd.waitall()
+    mx.profiler.set_config(aggregate_stats=True, filename=str(folder / "profile.json"))
+    mx.profiler.set_state("run")
+    function()
+    mx.nd.waitall()
+    mx.profiler.set_state("stop")
+    ran = json.loads(mx.profiler.dumps(reset=True, format="json"))["Time"]["operator"]
+    return Counter({name: row["Count"] for name, row in ran.items() if name != "DeleteVariable"})
+
+
 class Calls:
     """Reads the log that the stand-in libraries write. README.md lists its kinds and fields."""
 

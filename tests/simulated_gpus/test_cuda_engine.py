@@ -1,10 +1,8 @@
 """The CUDA engine's host code, with its kernels compiled by the real NVRTC."""
 
-import json
 import locale
 import subprocess
 import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
@@ -14,7 +12,7 @@ from mpsoftmax import ArcFace, ShardedTrainer
 from mpsoftmax.engines.cuda.launch import Constants, source
 from mpsoftmax.gluon.ndarray_ops import NDArrayOps
 from tests.pages import python_blocks
-from tests.simulated_gpus.harness import SM, gpus, mx
+from tests.simulated_gpus.harness import SM, count_operators, gpus, mx
 from tests.simulated_gpus.test_head import make_batch, make_head, step
 
 KERNELS = sorted(
@@ -81,14 +79,7 @@ def plain_step(ctx, shard, rows, optimizer="sgd", **options):
 
 @pytest.mark.parametrize("options", [{}, {"sample_rate": 0.1}], ids=str)
 def test_a_step_over_93_431_classes_runs_at_most_50_operators_per_gpu(options, tmp_path):
-    """MXNet's profiler counts them, so copies and the backward pass are included."""
-    run = plain_step(gpus(8), 93_431 // 8, 128, **options)
-    mx.profiler.set_config(aggregate_stats=True, filename=str(tmp_path / "profile.json"))
-    mx.profiler.set_state("run")
-    run()
-    mx.profiler.set_state("stop")
-    ran = json.loads(mx.profiler.dumps(reset=True, format="json"))["Time"]["operator"]
-    counts = Counter({name: row["Count"] for name, row in ran.items() if name != "DeleteVariable"})
+    counts = count_operators(plain_step(gpus(8), 93_431 // 8, 128, **options), tmp_path)
     assert counts["dot"] == 3 * 8 and counts["sgd_update"] == 8
     assert counts.total() <= 50 * 8
 
@@ -113,8 +104,8 @@ def test_the_gradient_takes_memory_only_once_it_is_read():
         return mx.context.gpu_memory_info(0)[0]
 
     fused = free_bytes_after_a_step()
-    with pytest.warns(UserWarning, match="without storing it"):
-        weight.grad()
+    with pytest.raises(RuntimeError, match="without storing it"):
+        weight.grad().asnumpy()
     assert fused - free_bytes_after_a_step() >= 4 * classes * head.in_units
 
 

@@ -18,6 +18,7 @@ from mpsoftmax.face.trunks.gluon_inference import frozen_embed
 from mpsoftmax.face.trunks.model import Embed, Model
 from mpsoftmax.face.trunks.symbol_repairs import FLAT_EPSILON_FACTOR
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.prelu import prelu
 
 nn = mx.gluon.nn
 
@@ -25,24 +26,19 @@ _STORED_NAMES = {"gamma": "weight", "beta": "bias", "alpha": "weight"}
 
 
 class _TrainablePReLU(mx.gluon.nn.PReLU):
-    """In a hybridized block, MXNet's own operator gives the slopes a wrong gradient.
-
-    It overwrites the upstream gradient before it has summed theirs, which scales that by the slope.
-    """
-
     def hybrid_forward(self, ops: Any, x: Any, alpha: Any) -> Any:
-        return ops.relu(x) + ops.broadcast_mul(ops.minimum(x, 0), alpha.reshape((1, -1, 1, 1)))
+        return prelu(ops, x, alpha, ndim=4)
 
 
 class _Chain(mx.gluon.HybridBlock):
-    def __init__(self, chain: layers.Chain, prefix: str, prelu: type) -> None:
+    def __init__(self, chain: layers.Chain, prefix: str, activation: type) -> None:
         super().__init__(prefix=prefix)
         self.body = nn.HybridSequential(prefix=prefix)
         for name, layer in chain.layers.items():
-            self.body.add(_build(layer, f"{prefix}{name}.", prelu))
+            self.body.add(_build(layer, f"{prefix}{name}.", activation))
         self.residual = chain.shortcut is not None
         if chain.shortcut is not None:
-            self.shortcut = _Chain(chain.shortcut, f"{prefix}{layers.SHORTCUT}.", prelu)
+            self.shortcut = _Chain(chain.shortcut, f"{prefix}{layers.SHORTCUT}.", activation)
 
     def hybrid_forward(self, ops: Any, x: Any) -> Any:
         y = self.body(x) if len(self.body) else x
@@ -87,7 +83,7 @@ def embedder(model: Model, ctx: Any) -> Embed:
     return frozen_embed(build_trunk(model, [ctx], for_export=True), model.spec.image_size, ctx)
 
 
-def _build(layer: layers.Layer, prefix: str, prelu: type) -> Any:
+def _build(layer: layers.Layer, prefix: str, activation: type) -> Any:
     match layer:
         case layers.Conv(_, outputs, kernel, _, stride, padding, groups):
             return nn.Conv2D(
@@ -102,7 +98,7 @@ def _build(layer: layers.Layer, prefix: str, prelu: type) -> Any:
                 norm.gamma.grad_req = "null"
             return norm
         case layers.PReLU():
-            return prelu(in_channels=layer.channels, prefix=prefix)
+            return activation(in_channels=layer.channels, prefix=prefix)
         case layers.ReLU():
             return nn.Activation("relu", prefix=prefix)
         case layers.MaxPool():
@@ -110,4 +106,4 @@ def _build(layer: layers.Layer, prefix: str, prelu: type) -> Any:
         case layers.Flatten():
             return nn.Flatten(prefix=prefix)
         case layers.Chain():
-            return _Chain(layer, prefix, prelu)
+            return _Chain(layer, prefix, activation)

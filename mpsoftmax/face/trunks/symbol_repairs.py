@@ -4,26 +4,25 @@ import json
 from typing import Any
 
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.prelu import Node, is_prelu, spell_out
 
 # MXNet caches CPU BatchNorm kernels by shape and epsilon. With AVX-512 it crashes in inference when
 # vectors get the kernel of equally wide 1×1 maps, so their epsilon differs in its last bits.
 FLAT_EPSILON_FACTOR = 1 + 2**-22
 _DEFAULT_EPSILON = 1e-3
 
-Node = dict[str, Any]
-
 
 def repaired(symbol: Any, image_size: tuple[int, int], keep_prelu: bool) -> Any:
     """The same function, which computes in the type of its input."""
     graph = json.loads(symbol.tojson())
     nodes = graph["nodes"]
-    suspects = [node for node in nodes if node["op"] == "BatchNorm" or _is_prelu(node)]
+    suspects = [node for node in nodes if node["op"] == "BatchNorm" or is_prelu(node)]
     for node, shape in zip(suspects, _input_shapes(graph, suspects, image_size)):
         if node["op"] == "BatchNorm" and len(shape) == 2:
             epsilon = float(node.setdefault("attrs", {}).get("eps", _DEFAULT_EPSILON))
             node["attrs"]["eps"] = repr(epsilon * FLAT_EPSILON_FACTOR)
-        elif _is_prelu(node) and not keep_prelu:
-            _spell_out_prelu(node, len(shape), nodes)
+        elif is_prelu(node) and not keep_prelu:
+            spell_out(node, nodes, len(shape))
     for node in nodes:
         attributes = node.setdefault("attrs", {})
         if node["op"] == "Dropout":
@@ -49,26 +48,8 @@ def unused_scales(symbol: Any) -> list[str]:
     ]
 
 
-def _is_prelu(node: Node) -> bool:
-    return node["op"] == "LeakyReLU" and node.get("attrs", {}).get("act_type") == "prelu"
-
-
 def _input_shapes(graph: dict[str, Any], nodes: list[Node], image_size: tuple[int, int]) -> Any:
     if not nodes:
         return []
     inputs = mx.sym.load_json(json.dumps(graph | {"heads": [node["inputs"][0] for node in nodes]}))
     return inputs.infer_shape(data=(2, 3, *image_size))[1]
-
-
-def _spell_out_prelu(node: Node, dimensions: int, nodes: list[Node]) -> None:
-    """relu(x) + slope * min(x, 0): in a graph, MXNet's operator gives a wrong slope gradient."""
-
-    def add(op: str, *inputs: list[int], **attributes: str) -> list[int]:
-        name = f"{node['name']}_{op}"
-        nodes.append({"op": op, "name": name, "attrs": attributes, "inputs": list(inputs)})
-        return [len(nodes) - 1, 0, 0]
-
-    x, slope = node["inputs"]
-    by_channel = add("Reshape", slope, shape=str((1, -1) + (1,) * (dimensions - 2)))
-    below = add("broadcast_mul", add("_minimum_scalar", x, scalar="0"), by_channel)
-    node.update(op="elemwise_add", attrs={}, inputs=[add("relu", x), below])
