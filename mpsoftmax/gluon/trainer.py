@@ -188,9 +188,9 @@ class ShardedTrainer(mx.gluon.Trainer):
         self._squares[stage] = squares
         return squares
 
-    def _all_squares(self) -> list[Squares]:
+    def _all_squares(self, of_head: bool = True) -> list[Squares]:
         squares = [] if self._monitor is None else self._monitor.squares()
-        for stage in (Stage.HEAD_GRADIENT, Stage.TRUNK_GRADIENT):
+        for stage in [Stage.HEAD_GRADIENT] * of_head + [Stage.TRUNK_GRADIENT]:
             squares += self._squares.get(stage) or self._measure(stage)
         return squares
 

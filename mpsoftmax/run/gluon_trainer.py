@@ -30,7 +30,9 @@ class JobTrainer(ShardedTrainer):
         It returns the sum of all processes' `losses`. `max_norm` is for the mean gradient.
         """
         self.allreduce_grads()
-        squares = self._all_squares()
+        # The head's norm costs a matrix product, and the guard can do without: its gradient is made
+        # of the same factors as the loss and the trunk's gradient, so they would fail with it.
+        squares = self._all_squares(of_head=clip_head)
         wait = send_to_host([*(s.values for s in squares), *(a.reshape(-1) for a in losses)])
 
         def finish() -> float:
@@ -39,7 +41,7 @@ class JobTrainer(ShardedTrainer):
             sums = dict.fromkeys(Stage, 0.0)
             for square, values in zip(squares, arrays):
                 sums[square.stage] += _total([values])
-            mine = (_total(arrays[len(squares) :]), sums[Stage.HEAD_GRADIENT] * clip_head)
+            mine = (_total(arrays[len(squares) :]), sums[Stage.HEAD_GRADIENT])
             loss, of_head = map(sum, zip(*team.allgather(mine)))
             holders = self._trainable_holders()
             if self.skipped is None:

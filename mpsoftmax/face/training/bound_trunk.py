@@ -6,6 +6,12 @@ from typing import Any
 from mpsoftmax.gluon.compat import mx
 
 _PIXELS = "pixels"
+_SETTINGS = {
+    # A GPU idles after each run of this many operators, by default 15. With no limit, the first
+    # gradients could not travel until the last were done.
+    "MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN": "100",
+    "MXNET_SUBGRAPH_VERBOSE": "0",  # Or each CPU context announces oneDNN.
+}
 
 
 class BoundTrunk:
@@ -17,7 +23,8 @@ class BoundTrunk:
         self._pixels = mx.nd.zeros(pixels.shape, ctx, precision)
         arrays = {name: p.data(ctx) for name, p in parameters.items()} | {_PIXELS: self._pixels}
         trained = {name: p for name, p in parameters.items() if p.grad_req != "null"}
-        os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # Or each context announces oneDNN.
+        for name, value in _SETTINGS.items():
+            os.environ.setdefault(name, value)
         self._executor = symbol.bind(
             ctx,
             args=arrays,
