@@ -25,7 +25,7 @@ from mpsoftmax.torch.linear_loss.gradients import FusedGradients, PlainGradients
 from mpsoftmax.torch.linear_loss.labels import ROW_STEP, HostLabels, counted_first, row_terms
 from mpsoftmax.torch.linear_loss.operands import as_operands, without_padding
 from mpsoftmax.torch.linear_loss.records import Chunk, Inputs, Results, RowOrder, RowTerms, Settings
-from mpsoftmax.torch.linear_loss.smoothing import subtract_mean_logit
+from mpsoftmax.torch.linear_loss.smoothing import subtract_mean_capped_logit, subtract_mean_logit
 from mpsoftmax.torch.step.graphs import capturing
 
 # For a chunk's exponentials. The native engine also holds its logits, in float32.
@@ -65,9 +65,11 @@ def losses_and_gradients(
     order = counted_first(inputs.labels, settings.ignore_index, first_class, engine)
     terms = row_terms(inputs, order.counted, grad_output, settings)
     out = _scan(inputs, order, terms, wanted, group, settings)
+    if settings.label_smoothing and settings.softcap is not None:
+        subtract_mean_capped_logit(inputs, terms, out, group, settings)
     if group is not None and out.x is not None:
         group.add_up(out.x)
-    if settings.label_smoothing:
+    if settings.label_smoothing and settings.softcap is None:
         subtract_mean_logit(inputs, terms, out, group, settings)
     return out
 

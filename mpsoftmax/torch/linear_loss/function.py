@@ -26,6 +26,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
+    options: object = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
@@ -34,6 +35,7 @@ def linear_cross_entropy(
     `input` is (..., D), `linear_weight` (C, D), and `target` (...) class indices. `weight` has a
     weight for each class. With `softcap`, each logit z becomes `softcap * tanh(z / softcap)`.
     `z_loss` times the squared log-sum-exp is added to each row's loss. The result is float32.
+    `options` tunes PyTorch's own chunks, and has no effect here.
 
     If `linear_weight` is a DTensor sharded by rows, every rank passes the same batch and computes
     its own classes. The ranks all-gather two numbers a row, and all-reduce the input's gradient.
@@ -46,8 +48,9 @@ def linear_cross_entropy(
     _check_types(inputs)
     _check_shapes(inputs)
     one_of("reduction", reduction, ("mean", "sum", "none"))
-    if softcap is not None and label_smoothing:
-        raise ValueError(f"label_smoothing is not supported with softcap={softcap}")
+    # PyTorch has the class from 2.13 on.
+    if not isinstance(options, (type(None), getattr(torch.nn, "LinearCrossEntropyOptions", ()))):
+        raise TypeError(f"options must be None or a LinearCrossEntropyOptions, not {options!r}")
     if isinstance(linear_weight, DTensor):
         inputs, group_name = local_inputs(inputs)
     settings = Settings(

@@ -66,7 +66,7 @@ class RowTerms(NamedTuple):
 
         label_weights * (s - t) + smoothing * s + z_loss * s**2
 
-    less a term of label smoothing that is linear in the logits.
+    less label smoothing's mean of the logits.
     """
 
     counted: Tensor  # (B,) False where the label is ignored

@@ -23,6 +23,7 @@ OPTIONS = {
     "bias-and-weights": {"bias": True, "weight": True},
     "smoothed": {"bias": True, "weight": True, "label_smoothing": 0.2, "z_loss": 0.01},
     "capped": {"bias": True, "softcap": 2.0, "z_loss": 0.1, "ignore_index": 1},
+    "capped-and-smoothed": {"bias": True, "weight": True, "softcap": 2.0, "label_smoothing": 0.2},
 }
 
 
@@ -83,6 +84,7 @@ def check(case, function=linear_cross_entropy, tolerance=2e-5, scale=1.0):
 
 def use_engine(patch, name):
     """With chunks of 8 rows."""
+    patch.setattr("mpsoftmax.torch.linear_loss.smoothing._BLOCK_ELEMENTS", 400)
     patch.setattr(chunks, "engine_name", lambda *_: name)
     patch.setattr(chunks, "rows_per_chunk", lambda *_: 8)
     patch.setattr("mpsoftmax.torch.linear_loss.labels.ROW_STEP", 2)

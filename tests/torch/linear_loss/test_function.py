@@ -60,6 +60,13 @@ def test_huge_logits(options, engine):
     check(make_case(classes=150, spread=100.0, **options), tolerance=1e-4)
 
 
+def test_pytorchs_options_are_accepted():
+    check(make_case(), partial(linear_cross_entropy, options=None))
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        options = torch.nn.LinearCrossEntropyOptions()
+        check(make_case(), partial(linear_cross_entropy, options=options))
+
+
 def test_rows_that_are_right_beyond_doubt_keep_their_smoothing(engine):
     case = make_case(label_smoothing=0.1)
     check(case._replace(x=case.matrix[case.labels.clamp(min=0)] * 100), tolerance=1e-4)
@@ -257,7 +264,7 @@ def test_many_tiles_and_chunks_repeat_bit_for_bit(name, spread, monkeypatch):
         ({"weight": torch.ones(5, requires_grad=True)}, ValueError, "detach it"),
         ({"reduction": "max"}, ValueError, "reduction must be one of"),
         ({"softcap": 0}, ValueError, "softcap must be"),
-        ({"softcap": 30, "label_smoothing": 0.1}, ValueError, "label_smoothing .* softcap=30"),
+        ({"options": {}}, TypeError, "options must be None or"),
         ({"z_loss": -1}, ValueError, "z_loss must be"),
     ],
 )

@@ -41,7 +41,8 @@ def a_sharded_weight_equals_the_dense_model(mesh):
         check(make_case(reduction=reduction, **OPTIONS[name]), class_parallel(mesh, placement))
     # Three ranks get 2, 2 and no classes, and their logits are far apart.
     check(make_case(classes=4, spread=100.0, z_loss=1e-3), class_parallel(mesh), tolerance=1e-4)
-    check(make_case(classes=4, **OPTIONS["smoothed"]), class_parallel(mesh))
+    for name in ("smoothed", "capped-and-smoothed"):
+        check(make_case(classes=4, **OPTIONS[name]), class_parallel(mesh))
 
 
 def only_scores_and_the_inputs_gradient_travel(mesh):
