@@ -83,6 +83,10 @@ class RunConfig:
         """
         return self
 
+    def rates(self, step: int, lr: float) -> tuple[float, float]:
+        """The trunk's and the head's, in a step, counted from 0, whose scheduled rate is `lr`."""
+        return lr, lr
+
     def total_steps(self, batches_per_epoch: int) -> int:
         return self.steps or math.ceil((self.epochs or 0) * batches_per_epoch / self.accumulate)
 

@@ -111,6 +111,7 @@ class GluonLearner:
         self._finish_step()
         if self._dropout:
             mx.random.seed(step_seed(self._config.seed, self._steps, self._devices.rank))
+        rates = self._config.rates(self._steps, lr)
         self._steps += 1
         losses, samples, trainer = [], sum(map(self.samples, batches)), self._trainer
         scale = self._loss_scale.factor
@@ -121,9 +122,8 @@ class GluonLearner:
                 scaled = of_batch if scale == 1 else [loss * scale for loss in of_batch]
             self.backward(scaled)
             losses += of_batch
-        trainer.set_learning_rate(lr)
         update = trainer.begin_step(
-            losses, samples * scale, self._config.clip_norm, self.clips_head
+            losses, rates, samples * scale, self._config.clip_norm, self.clips_head
         )
 
         @cache

@@ -23,11 +23,17 @@ class JobTrainer(ShardedTrainer):
         self._monitor.buckets()
 
     def begin_step(
-        self, losses: Sequence[Any], batch_size: float, max_norm: float | None, clip_head: bool
+        self,
+        losses: Sequence[Any],
+        rates: tuple[float, float],
+        batch_size: float,
+        max_norm: float | None,
+        clip_head: bool,
     ) -> Callable[[], float]:
         """Queues the reduction and the norms. The result waits for them, and queues the update.
 
-        It returns the sum of all processes' `losses`. `max_norm` is for the mean gradient.
+        It returns the sum of all processes' `losses`. `max_norm` is for the mean gradient,
+        and `rates` are the trunk's and the head's.
         """
         self.allreduce_grads()
         # The head's norm costs a matrix product, and the guard can do without: its gradient is made
@@ -48,8 +54,10 @@ class JobTrainer(ShardedTrainer):
                 norm = math.sqrt(sums[Stage.TRUNK_GRADIENT] + of_head)
                 factor = 1 if max_norm is None else min(max_norm * batch_size / (norm + 1e-8), 1)
                 self._optimizer.rescale_grad = factor / batch_size
+                self.set_learning_rate(rates[0])
                 self._replicas.updater.update(self._replicas.steps())
                 self._optimizer.rescale_grad = (factor if clip_head else 1) / batch_size
+                self.set_learning_rate(rates[1])
                 self._shards.update(holders)
             self._end_step(holders)
             return float(loss)

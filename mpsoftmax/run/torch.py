@@ -118,9 +118,9 @@ class TorchLearner:
             torch.default_generator.manual_seed(seed)
             if self._devices.on_gpu:
                 torch.cuda.manual_seed(seed)
+        for optimizer, rate in zip(self._optimizers.values(), self._config.rates(self._steps, lr)):
+            optimizer.param_groups[0]["lr"] = rate
         self._steps += 1
-        for optimizer in self._optimizers.values():
-            optimizer.param_groups[0]["lr"] = lr
         self._guard.step(lambda: self._passes(batches))
         self.carried = {name: t.detach().nan_to_num(0, 0, 0) for name, t in self.carried.items()}
         verdict = self._guard._verdict

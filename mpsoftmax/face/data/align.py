@@ -26,13 +26,14 @@ _FINE, _STEPS = 1024, 32
 @dataclass(frozen=True, eq=False)
 class AlignedImages:
     images: Images
-    landmarks: np.ndarray  # (images, 5, 2): x and y
+    landmarks: np.ndarray  # (images, 5, 2): x and y. NaN for an image that is aligned already.
 
     def select(self, indices: np.ndarray) -> "AlignedImages":
         return AlignedImages(self.images.select(indices), self.landmarks[indices])
 
-    def read(self, index: int) -> np.ndarray:
-        return align(decode_image(self.images.read(index)), self.landmarks[index])
+    def read(self, index: int) -> bytes | np.ndarray:
+        source, landmarks = self.images.read(index), self.landmarks[index]
+        return source if np.isnan(landmarks).any() else align(decode_image(source), landmarks)
 
     def name(self, index: int) -> str:
         return self.images.name(index)
@@ -51,6 +52,15 @@ def align(image: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
     fine = np.round(along_row * _FINE) + np.round(row_starts * _FINE)
     x, y = (np.floor(part * _STEPS / _FINE + 0.5) for part in (fine.real, fine.imag))
     return _sample(image, x, y)
+
+
+def misfit(landmarks: np.ndarray) -> np.ndarray:
+    """For (N, 5, 2) landmarks: from 0, for the template's shape, to 1. NaN for one point."""
+    points, template = landmarks @ [1, 1j], _TEMPLATE - _TEMPLATE.mean()
+    points = points - points.mean(1, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        fit = np.abs(points.conj() @ template) / np.linalg.norm(points, axis=1)
+    return 1 - (fit / np.linalg.norm(template)) ** 2
 
 
 def _sample(image: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:

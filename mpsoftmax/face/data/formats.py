@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from mpsoftmax.face.data.align import AlignedImages
 from mpsoftmax.face.data.dataset import Dataset, Images
 from mpsoftmax.face.data.files import ImageFiles, Strings, locate_images
 from mpsoftmax.face.data.folders import scan_folders
@@ -26,17 +27,19 @@ def open_dataset(
     path_column: str | int | None = None,
     label_column: str | int | None = None,
     needs_labels: bool = True,
+    align: bool = False,
 ) -> Dataset:
     """Open a `.rec`, a folder that holds one, a list of images, or a folder per person.
 
     `images` is the folder that a list's paths start from, if it is not beside the list. A list's
     columns may be named by heading, or by number from 1. Unless it `needs_labels`, a flat folder
-    or a list of bare file names opens too, and its images have the empty label.
+    or a list of bare file names opens too, and its images have the empty label. With `align`,
+    each face is cropped by the list's five landmarks.
     """
     source = _find_source(_absolute(path))
     is_list = not source.is_dir() and source.suffix.lower() != ".rec"
     flags = {"--images": images, "--path-column": path_column, "--label-column": label_column}
-    for flag, value in flags.items():
+    for flag, value in (flags | {"--align": align or None}).items():
         if value is not None and not is_list:
             raise ValueError(f"{flag} goes with a list of images, which {source} is not")
     store: Images
@@ -53,10 +56,11 @@ def open_dataset(
         raise ValueError(f"{source} is not a folder, a .rec or a list of images in plain text")
     else:
         folder = None if images is None else _absolute(images)
-        options = ListOptions(folder, path_column, label_column, needs_labels)
+        options = ListOptions(folder, path_column, label_column, needs_labels, align)
         scan = cached_scan(source, lambda watch: scan_list(source, watch, options), options)
         paths = Strings(scan.text, scan.places)
         store = listed_records(source, paths, folder) or locate_images(source, paths, folder)
+        store = AlignedImages(store, scan.landmarks) if align else store
     notes, classes = list(scan.notes), scan.classes
     if classes.dtype.kind == "i" and classes[-1] >= len(classes):
         notes.append(

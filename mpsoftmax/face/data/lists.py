@@ -1,5 +1,6 @@
 """Scan a list of images: a table with a column of paths, and perhaps one of labels."""
 
+import math
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from mpsoftmax.face.data.comments import is_spreadsheet_error
 from mpsoftmax.face.data.decode import has_image_suffix
 from mpsoftmax.face.data.files import ImagesNotFound, Strings, locate_images
 from mpsoftmax.face.data.labels import Labels
+from mpsoftmax.face.data.landmarks import landmark_columns, read_landmarks
 from mpsoftmax.face.data.people import is_person_row, scan_people
 from mpsoftmax.face.data.scan import Scan, Watch
 from mpsoftmax.face.data.text import (
@@ -42,6 +44,7 @@ class ListOptions:
     path_column: Choice = None
     label_column: Choice = None
     needs_labels: bool = True
+    align: bool = False
 
 
 def scan_list(path: Path, watch: Watch, options: ListOptions) -> Scan:
@@ -60,6 +63,8 @@ def scan_list(path: Path, watch: Watch, options: ListOptions) -> Scan:
     sample, rest = list(entries(first_rows)), entries(table)
     start, lists_people = _first_entry(path, [cells for _, cells in sample], options)
     titles = [row for row in sample[:start] if not _is_count(row[1])]
+    if lists_people and options.align:
+        raise ValueError(f"--align needs landmarks, but {path} lists people")
     if lists_people:
         scan = scan_people(path, chain((row for row in sample if row not in titles), rest))
     else:
@@ -69,8 +74,14 @@ def scan_list(path: Path, watch: Watch, options: ListOptions) -> Scan:
         if separator == " ":
             path_start = _path_start(path, sample, options.images)
             sample, rest = list(_rejoined(sample, path_start)), _rejoined(rest, path_start)
-        columns = Columns(heading, [cells for _, cells in sample])
-        scan = _scan_images(path, chain(sample, rest), columns, heading, options)
+        rows = [cells for _, cells in sample]
+        places = landmark_columns(rows) or []
+        if options.align and not places:
+            raise ValueError(f"--align needs five landmarks in ten columns, which {path} lacks")
+        if places:  # So that none is taken for the label.
+            rows = [["" if at in places else x for at, x in enumerate(cells)] for cells in rows]
+        columns = Columns(heading, rows)
+        scan = _scan_images(path, chain(sample, rest), columns, heading, options, places)
         titles = [row for row in titles if row[1] != heading]
     scan.notes[:0] = [
         f"line {line} was skipped as a heading: {quote(trimmed(cells))}" for line, cells in titles
@@ -178,15 +189,28 @@ class _RowReader:
             raise ValueError(f"{quote(cells)} has too many cells; does a name need quotes?")
         return check_name(name), check_name(label)
 
+    def landmarks(self, cells: list[str], places: list[int]) -> list[float]:
+        if self.aligned is not None and cells[self.aligned][:1] == "1":
+            return [math.nan] * len(places)
+        if (numbers := read_landmarks(cells, places)) is None:
+            where = f"columns {min(places) + 1} to {max(places) + 1}"
+            raise ValueError(f"{quote(cells)} lacks five landmarks in {where}")
+        return numbers
+
 
 def _scan_images(
-    path: Path, rows: Iterable[Row], columns: Columns, heading: list[str], options: ListOptions
+    path: Path,
+    rows: Iterable[Row],
+    columns: Columns,
+    heading: list[str],
+    options: ListOptions,
+    landmark_places: list[int],
 ) -> Scan:
     try:
         reader = _RowReader(columns, options)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    labels, hashes = Labels(), array("q")
+    labels, hashes, landmarks = Labels(), array("q"), array("f")
     unaligned = 0
 
     def paths() -> Iterator[str]:
@@ -197,6 +221,8 @@ def _scan_images(
                     continue
                 try:
                     name, label = reader.read(cells)
+                    if options.align:
+                        landmarks.extend(reader.landmarks(cells, landmark_places))
                 except ValueError as error:
                     raise ValueError(f"{path}, line {line}: {error}") from None
                 labels.add(label, line)
@@ -216,15 +242,17 @@ def _scan_images(
             raise ValueError(f"{path}, {error}") from None
         classes = labels.as_names()  # Nothing is trained on them, so -1 or a blank does no harm.
     oddities = {
-        "images marked as not aligned, which are used whole": unaligned,
+        "images marked as not aligned, which are used whole": unaligned * (not options.align),
         "lines that repeat an earlier line's image": _count_repeats(hashes),
     }
     notes = [f"{what}: {count}" for what, count in oddities.items() if count]
+    if landmark_places and not options.align:
+        notes.append("the list's landmarks are not used: `mpsoftmax pack --align` crops by them")
     if reader.label is None and columns.width > 1:
         notes.append("no column holds labels, so each image's folder is its label")
     elif reader.label is not None and heading:
         notes.append(f"the labels are those of column {columns.title(reader.label)}")
-    return Scan("list", *classes, names.ends, names.text, notes)
+    return Scan("list", *classes, names.ends, names.text, notes, np.reshape(landmarks, (-1, 5, 2)))
 
 
 def _count_repeats(numbers: "array[int]") -> int:

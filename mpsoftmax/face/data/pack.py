@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("output", help="the folder for train.rec, or a file name ending in .rec")
     parser.add_argument("--size", type=int, default=112, help="side of the images (default: 112)")
+    parser.add_argument("--align", action="store_true", help="crop by a list's five landmarks")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     names = (records.name, records.with_suffix(".idx").name, "property", "labels.json")
     if taken := existing(records.parent, records.name, map(records.with_name, names)):
         raise ValueError(f"{taken} already exists; choose another folder")
-    dataset = open_source(args)
+    dataset = open_source(args, align=args.align)
     if dataset.num_classes > FLOAT32_EXACT:
         raise ValueError(f"a .rec holds {FLOAT32_EXACT} classes at most, not {dataset.num_classes}")
     for note in dataset.notes:

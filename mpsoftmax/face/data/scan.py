@@ -15,7 +15,7 @@ import numpy as np
 from mpsoftmax.face.data.dataset import name_array
 from mpsoftmax.face.data.files import Strings
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 # Smaller data sets scan in a moment, so they leave nothing behind.
 CACHE_FROM = 50_000
 
@@ -30,9 +30,10 @@ class Scan:
     places: np.ndarray  # Each record's offset, or where each path ends in `text`.
     text: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
     notes: list[str] = field(default_factory=list)
+    landmarks: np.ndarray = field(default_factory=lambda: np.empty(0))  # Only to align by.
 
 
-_ARRAYS = ("labels", "places", "text")
+_ARRAYS = ("labels", "places", "text", "landmarks")
 
 
 class Watch:

@@ -44,13 +44,16 @@ def add_workers_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_source(args: argparse.Namespace, needs_labels: bool = True) -> Dataset:
+def open_source(
+    args: argparse.Namespace, needs_labels: bool = True, align: bool = False
+) -> Dataset:
     return open_dataset(
         args.path,
         args.images,
         path_column=args.path_column,
         label_column=args.label_column,
         needs_labels=needs_labels,
+        align=align,
     )
 
 

@@ -62,7 +62,7 @@ def _from_gluon(model: Model) -> tuple[onnx.ModelProto, Embed]:
     from mpsoftmax.face.trunks.symbol_repairs import unused_scales
     from mpsoftmax.gluon.compat import mx
 
-    trunk = GraphTrunk(model, [mx.cpu()])
+    trunk = GraphTrunk(model, [mx.cpu()], for_export=True)
     pixels = mx.sym.var(ONNX_INPUT) * PIXEL_MIDPOINT + PIXEL_MIDPOINT
     symbol = mx.sym.identity(trunk.symbol(**{MXNET_INPUT: pixels}), name=ONNX_OUTPUT)
     weights = {name: parameter.data() for name, parameter in trunk.params.items()}
@@ -79,6 +79,7 @@ def _from_gluon(model: Model) -> tuple[onnx.ModelProto, Embed]:
             dynamic_input_shapes=[("batch", *shape)],
         )
         graph = onnx.load(file).graph
+    _shape_slopes(graph, symbol, shape)
     # The exporter also lists the weights as inputs, and leaves the embedding's width open.
     (source,) = (value for value in graph.input if value.name == ONNX_INPUT)
     sizes: list[str | int] = ["batch", model.spec.embedding_size]
@@ -86,6 +87,17 @@ def _from_gluon(model: Model) -> tuple[onnx.ModelProto, Embed]:
     graph = helper.make_graph(graph.node, model.spec.name, [source], [output], graph.initializer)
     opsets = [helper.make_opsetid("", _MXNET_OPSET)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=_MXNET_IR_VERSION), trunk.embed
+
+
+def _shape_slopes(graph: Any, symbol: Any, image: tuple[int, ...]) -> None:
+    """MXNet's PReLU has a slope for each channel, where ONNX's would broadcast along the width."""
+    inner = symbol.get_internals()
+    shapes = dict(zip(inner.list_outputs(), inner.infer_shape(**{ONNX_INPUT: (2, *image)})[1]))
+    weights = {weight.name: weight for weight in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "PRelu":
+            dims = weights[node.input[1]].dims
+            dims[:] = [dims[0]] + [1] * (len(shapes[f"{node.name}_output"]) - 2)
 
 
 @contextmanager

@@ -47,7 +47,9 @@ class FaceConfig(RunConfig):
     )
     embedding_size: int = setting(512, "width of the embedding")
     image_size: tuple[int, ...] = setting((112, 112), "height and width of the input")
-    init: str | None = setting(None, "fine-tune this run, model folder, model.pt or *-symbol.json")
+    init: str | None = setting(
+        None, "fine-tune this run, model folder, *.pt, *.onnx or *-symbol.json"
+    )
     pixel_range: tuple[float, ...] = setting((), f"of init: {HELP['pixel_range']}")
     channel_order: str | None = setting(
         None, f"of init: {HELP['channel_order']}", choices=CHANNEL_ORDERS
@@ -56,6 +58,13 @@ class FaceConfig(RunConfig):
     init_head: str | None = setting(
         None, "a run or saved head, whose people keep their class weights"
     )
+    new_head: str = setting(
+        "means",
+        "with init alone, class weights start as their people's mean embeddings, or at random",
+        choices=("means", "random"),
+    )
+    head_lr: float | None = setting(None, "the head's peak learning rate (default: lr)", least=0)
+    trunk_wait: int = setting(0, "first steps in which only the head learns", least=0)
 
     loss: str = setting("arcface", "the margin, or none", choices=(*_MARGINS, "softmax"))
     margin: tuple[float, ...] = setting(
@@ -100,6 +109,8 @@ class FaceConfig(RunConfig):
             object.__setattr__(self, "trunk", self.trunk.lower())
         if self.holdout and self.holdout > 1 and self.holdout % 1:
             raise ValueError(f"holdout is {self.holdout}: give a whole number, or a share below 1")
+        if self.head_lr is not None and not self.lr:
+            raise ValueError("head_lr needs an lr above 0; trunk_wait holds the trunk still")
         labelled = self.holdout or self.validation or not (self.data or self.pairs)
         if self.best_by != "accuracy" and not labelled:
             raise ValueError(f"best_by {self.best_by} needs labelled images: holdout or validation")
@@ -118,6 +129,10 @@ class FaceConfig(RunConfig):
         stored = {key: getattr(started, key) for key in decided}
         stored |= {"pixel_range": (), "channel_order": None, "embedding_output": None}
         return replace(self, init=None, init_head=None, **stored)
+
+    def rates(self, step: int, lr: float) -> tuple[float, float]:
+        head = lr if self.head_lr is None else lr * self.head_lr / self.lr
+        return 0.0 if step < self.trunk_wait else lr, head
 
     def init_options(self) -> ModelOptions:
         given = [key for key in HELP if getattr(self, key)]

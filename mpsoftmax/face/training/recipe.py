@@ -14,11 +14,12 @@ from mpsoftmax.face.data.formats import class_names, people_of
 from mpsoftmax.face.data.write_list import write_list
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.first_head import load_known_people
-from mpsoftmax.face.training.first_trunk import first_model, trunk_origin
+from mpsoftmax.face.training.first_trunk import first_model, for_framework, trunk_origin
 from mpsoftmax.face.training.first_weights import files_read
 from mpsoftmax.face.training.holdout import hold_out
 from mpsoftmax.face.training.inputs import Feed, open_training_set
 from mpsoftmax.face.training.learner import make_learner
+from mpsoftmax.face.training.mean_head import IMAGES_EACH, start_from_means
 from mpsoftmax.face.training.validation import Validation
 from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Model, is_statistic
@@ -32,7 +33,7 @@ _SCORE = "accuracy"
 
 class FaceJob:
     def __init__(self, config: FaceConfig, devices: Devices) -> None:
-        model = first_model(config)
+        model = for_framework(first_model(config), devices.framework)
         spec = model.spec
         config = replace(
             config, trunk=spec.name, embedding_size=spec.embedding_size, image_size=spec.image_size
@@ -52,7 +53,7 @@ class FaceJob:
         self._validation = validation = Validation(config, held) if devices.rank == 0 else None
         notes = [] if validation is None else validation.notes(dataset, self._class_names.people)
         self.learner = make_learner(model, dataset.num_classes, config, devices)
-        origin = (*trunk_origin(config, model), *self._start_head())
+        origin = (*trunk_origin(config, model), *self._start_head(model))
         height, width = spec.image_size
         batches = self._feed.loader.steps_per_epoch
         self.plan = Plan(
@@ -91,18 +92,23 @@ class FaceJob:
             return ()
         if self._devices.framework == "gluon":
             return ("compile is for PyTorch, and has no effect here.",)
-        if self.config.trunk_spec().kind is Kind.USER_CODE:
+        if self.config.trunk_spec().kind in (Kind.USER_CODE, Kind.ONNX):
             return ("Your trunk is compiled whole, without CUDA graphs, which skip Python code.",)
         return ("The first step compiles the trunk, which can take a minute.",)
 
-    def _start_head(self) -> tuple[str, ...]:
-        """Loads `init_head`, and returns what the log should say of the class weights."""
+    def _start_head(self, model: Model) -> tuple[str, ...]:
+        """Sets the class weights, and returns what the log should say of them."""
         if self.config.init_head is not None:
             head, people = self.learner.head, self._class_names
             return (load_known_people(head, self.config, people, self._devices.team),)
-        if self.config.init is not None:
-            return ("The head is new, with random class weights; --init-head keeps trained ones.",)
-        return ()
+        if self.config.init is None:
+            return ()
+        start = "random class weights"
+        if self.config.new_head == "means":
+            start = f"the mean embedding of up to {IMAGES_EACH} images of each person"
+            embed, team = self.learner.embedder(model), self._devices.team
+            start_from_means(self.learner.head, embed, self._dataset, self.config, team)
+        return (f"The head is new, with {start}; --init-head keeps trained weights.",)
 
     def batches(self, start: int) -> Generator[list[Batch], None, None]:
         return self._feed.steps(start, self.plan.steps)

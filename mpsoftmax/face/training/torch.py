@@ -1,11 +1,14 @@
 """The face job's forward pass in PyTorch."""
 
+from pathlib import Path
+
 import torch
 
 from mpsoftmax.face.data import Batch
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Embed, Model
+from mpsoftmax.face.trunks.store import save_model
 from mpsoftmax.face.trunks.torch import ModuleTrunk, Trunk
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.torch import TorchLearner
@@ -25,7 +28,7 @@ class TorchFaceLearner(TorchLearner):
             self._placed(model),
             head,
             dropout=kind is not Kind.LAYERS,
-            foreign=kind is Kind.USER_CODE,
+            foreign=kind in (Kind.USER_CODE, Kind.ONNX),
         )
 
     def _placed(self, model: Model) -> Trunk | ModuleTrunk:
@@ -36,6 +39,11 @@ class TorchFaceLearner(TorchLearner):
     def loss(self, batch: Batch) -> torch.Tensor:
         pixels = self.upload(batch.images).permute(0, 3, 1, 2)
         return self.head(self.forward(pixels), self.upload(batch.labels))
+
+    def save(self, directory: Path) -> None:
+        super().save(directory)
+        if self.trunk.spec.has_graph:  # Resuming needs the graph, which no key describes.
+            self._devices.on_first(lambda: save_model(self.model(), directory))
 
     def model(self) -> Model:
         return self.trunk.to_model()

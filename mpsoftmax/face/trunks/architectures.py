@@ -26,12 +26,14 @@ USUAL_IMAGE_SIZE = (112, 112)
 MIN_SIDE, MAX_SIDE = 8, 1024
 MAX_EMBEDDING_SIZE = 8192
 SYMBOL = "mxnet_symbol"  # The name of every trunk that came from a `*-symbol.json`.
+ONNX_GRAPH = "onnx_graph"  # The same for ONNX files, and for MXNet's when PyTorch trains them.
 
 
 class Kind(Enum):
     LAYERS = auto()  # Described below, for both frameworks.
     VIT = auto()
     SYMBOL = auto()
+    ONNX = auto()
     USER_CODE = auto()
 
 
@@ -42,6 +44,8 @@ def kind_of(name: str) -> Kind:
         return Kind.VIT
     if name == SYMBOL:
         return Kind.SYMBOL
+    if name == ONNX_GRAPH:
+        return Kind.ONNX
     if re.fullmatch(r"\w[\w.-]*(?<!\.py):\w+", name):
         return Kind.USER_CODE
     raise ValueError(
@@ -76,6 +80,11 @@ class TrunkSpec:
     @property
     def kind(self) -> Kind:
         return kind_of(self.name)
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether a model's file, and no name, says what its layers are."""
+        return self.kind in (Kind.SYMBOL, Kind.ONNX)
 
     def layers(self) -> Chain:
         return ARCHITECTURES[self.name](self)

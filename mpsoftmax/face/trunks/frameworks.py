@@ -9,7 +9,7 @@ def framework_of(spec: TrunkSpec) -> str | None:
     """`torch` or `gluon`, or None if both can build the trunk."""
     if spec.kind is Kind.USER_CODE:
         return framework_of_network(spec)
-    return {Kind.VIT: "torch", Kind.SYMBOL: "gluon"}.get(spec.kind)
+    return {Kind.VIT: "torch", Kind.ONNX: "torch", Kind.SYMBOL: "gluon"}.get(spec.kind)
 
 
 def initial_model(spec: TrunkSpec, seed: int) -> Model:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsoftmax.face.trunks.architectures import SYMBOL, Kind, TrunkSpec
+from mpsoftmax.face.trunks.architectures import Kind, TrunkSpec
 from mpsoftmax.face.trunks.layers import Conv, Dense, PReLU, leaves, weight_shapes
 from mpsoftmax.face.trunks.vit import initial_weight
 
@@ -17,7 +17,7 @@ Embed = Callable[[np.ndarray], np.ndarray]
 class Model:
     """A trunk and its weights: for a built-in trunk, float32 under their PyTorch names.
 
-    Other trunks' weights are checked when the trunk is built. `graph` is an MXNet symbol's JSON.
+    Other trunks' weights are checked when the trunk is built. `graph` is an imported trunk's JSON.
     `note` tells the user how someone else's file was read. `flip` is whether a mirror image shows
     the same person, as with faces but not with handwriting.
     """
@@ -29,8 +29,8 @@ class Model:
     flip: bool = True
 
     def __post_init__(self) -> None:
-        if (self.graph is None) == (self.spec.kind is Kind.SYMBOL):
-            raise ValueError(f"a trunk has a graph if, and only if, it is an {SYMBOL}")
+        if (self.graph is None) == self.spec.has_graph:
+            raise ValueError("a trunk has a graph if, and only if, it came from MXNet or ONNX")
         if self.spec.kind in (Kind.LAYERS, Kind.VIT):
             check_shapes(self, self.spec.shapes())
 

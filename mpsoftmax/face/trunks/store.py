@@ -10,7 +10,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from mpsoftmax.convert.torch_files import TORCH_SUFFIXES
-from mpsoftmax.face.export.names import SYMBOL_SUFFIX
+from mpsoftmax.face.export.names import ONNX_SUFFIX, SYMBOL_SUFFIX
 from mpsoftmax.face.trunks.arcface_torch import read_state_dict
 from mpsoftmax.face.trunks.architectures import Kind, TrunkSpec
 from mpsoftmax.face.trunks.model import Model
@@ -64,9 +64,14 @@ def _load(path: Path, own: TrunkSpec | None, options: ModelOptions) -> Model:
     if not path.exists():
         raise ValueError(f"{path} does not exist")
     file = find_stored_model(path) or _find_checkpoint(path)
+    if own is not None and file.name.endswith((*MXNET_SUFFIXES, ONNX_SUFFIX)):
+        raise ValueError(f"{file} is read with its own graph, so it takes no --trunk")
+    if file.suffix.lower() == ONNX_SUFFIX:
+        from mpsoftmax.face.trunks.onnx_trunk import from_onnx
+
+        with blaming(f"cannot use the model {file}"):
+            return from_onnx(file, options)
     if file.name.endswith(MXNET_SUFFIXES):
-        if own is not None:
-            raise ValueError(f"{file} is read with its own graph, so it takes no --trunk")
         from mpsoftmax.face.trunks.mxnet_checkpoint import read_checkpoint
 
         with blaming(f"cannot use the model {file}"):
@@ -103,10 +108,11 @@ def find_stored_model(path: Path) -> Path | None:
 
 
 def _find_checkpoint(path: Path) -> Path:
-    suffixes = (*TORCH_SUFFIXES, *MXNET_SUFFIXES)
+    suffixes = (*TORCH_SUFFIXES, *MXNET_SUFFIXES, ONNX_SUFFIX)
     if path.is_file() and path.name.lower().endswith(suffixes):
         return path
     files = [*path.glob("model.pt"), *path.glob("backbone.pth"), *path.glob(f"*{SYMBOL_SUFFIX}")]
+    files = files or sorted(path.glob(f"*{ONNX_SUFFIX}"))
     if len(files) == 1:
         return files[0]
     if files:
@@ -127,6 +133,10 @@ def _with_reversed_channels(model: Model) -> Model:
         from mpsoftmax.face.trunks.mxnet_checkpoint import with_reversed_channels
 
         return with_reversed_channels(model)
+    if model.spec.kind is Kind.ONNX:
+        from mpsoftmax.face.trunks import onnx_import
+
+        return replace(model, graph=onnx_import.with_reversed_channels(model.graph or ""))
     first = next(name for name, shape in model.spec.shapes().items() if len(shape) == 4)
     return replace(model, weights=model.weights | {first: model.weights[first][:, ::-1].copy()})
 
@@ -142,9 +152,9 @@ def _read(file: Path) -> Model | None:
     weights, graph = safetensors.numpy.load_file(file), metadata.get("graph")
     if _checksum(weights, graph) != metadata["crc32"]:
         raise ValueError("it is damaged (the weights do not match their checksum)")
-    if graph is not None:
-        graph = json.dumps(checked_graph(json.loads(graph)))  # It may not run code either.
     spec = TrunkSpec(**json.loads(metadata["trunk"]))
+    if graph is not None and spec.kind is Kind.SYMBOL:
+        graph = json.dumps(checked_graph(json.loads(graph)))  # It may not run code either.
     return Model(spec, weights, graph, flip=metadata.get("flip") != "false")
 
 

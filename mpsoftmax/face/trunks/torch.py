@@ -11,6 +11,7 @@ from torch import nn
 from mpsoftmax.face.trunks import layers, user_code
 from mpsoftmax.face.trunks.architectures import Kind, TrunkSpec
 from mpsoftmax.face.trunks.model import Model, check_shapes
+from mpsoftmax.face.trunks.torch_onnx import OnnxNetwork
 from mpsoftmax.face.trunks.torch_vit import VisionTransformer
 from mpsoftmax.face.trunks.vit import VITS, count_tokens
 
@@ -94,15 +95,18 @@ class Trunk(_Chain, _OnPixels):
 
 
 class ModuleTrunk(_OnPixels):
-    """A ViT or a user's module, which is its `network` and takes RGB in [-1, 1]."""
+    """A ViT, an ONNX graph or a user's module, which is its `network` and takes RGB in [-1, 1]."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.spec = spec = model.spec
+        self._graph = model.graph
         self.network: nn.Module
         if spec.kind is Kind.VIT:
             tokens = count_tokens(spec.image_size)
             self.network = VisionTransformer(VITS[spec.name], tokens, spec.embedding_size)
+        elif spec.kind is Kind.ONNX:
+            self.network = OnnxNetwork(model)
         else:
             self.network = _users_network(spec, seed=0)
         _load(self.network, model)
@@ -118,7 +122,7 @@ class ModuleTrunk(_OnPixels):
 
     def to_model(self) -> Model:
         """A copy of the current weights."""
-        return Model(self.spec, host_weights(self.network.state_dict()))
+        return Model(self.spec, host_weights(self.network.state_dict()), self._graph)
 
 
 def build_trunk(model: Model) -> Trunk | ModuleTrunk:

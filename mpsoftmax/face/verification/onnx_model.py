@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from mpsoftmax.face.export.names import FLIP, is_embedding_name
 from mpsoftmax.face.trunks.architectures import USUAL_IMAGE_SIZE
@@ -26,7 +27,7 @@ _INPUT_TYPES = {
     "tensor(double)": np.float64,
     "tensor(uint8)": np.uint8,
 }
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _TRACED_BATCHES = (1, 2, 3, 4, 8, 10, 16, 32, 64)
 
 
@@ -40,17 +41,18 @@ class OnnxModel:
         if len(inputs) != 1:
             names = ", ".join(value.name for value in inputs)
             raise ValueError(f"it has {len(inputs)} inputs ({names}), but only images can be given")
-        self._input = inputs[0]
+        self._input, self._path = inputs[0], path
+        self.input = self._input.name
         shape = [x if isinstance(x, int) and x > 0 else None for x in self._input.shape]
-        self._channels_last = len(shape) == 4 and shape[3] in (1, 3)
-        if self._channels_last:
+        self.channels_last = len(shape) == 4 and shape[3] in (1, 3)
+        if self.channels_last:
             shape.insert(1, shape.pop())
         if len(shape) != 4 or shape[1] not in (1, 3, None) or self._input.type not in _INPUT_TYPES:
             raise ValueError(
                 f"its input is {self._input.type} {self._input.shape}, "
                 "not floats or bytes of shape (batch, 3, height, width) or with channels last"
             )
-        self._is_grey = shape[1] == 1
+        self.is_grey = shape[1] == 1
         self.image_size = shape[2] or USUAL_IMAGE_SIZE[0], shape[3] or USUAL_IMAGE_SIZE[1]
         self._outputs = [value.name for value in self._session.get_outputs()]
         if output is not None and output not in self._outputs:
@@ -61,10 +63,25 @@ class OnnxModel:
         self.output = self._choose_output(self._embeddings(probe))
         self._outputs = [self.output]
         self._blank = np.zeros_like(probe)
+        self.has_float16 = any(x.data_type == x.FLOAT16 for x in model.graph.initializer)
         self._is_ours = model.producer_name == "mpsoftmax"
         self.flip = {x.key: x.value for x in model.metadata_props}.get(FLIP) != "false"
         self._preparation = preparation(model, self._input.name, path.parent)
         self._first_norm = first_norm(model, self._input.name, path.parent)
+
+    def every_value(self) -> tuple[list[Any], dict[str, np.ndarray]]:
+        """The graph's nodes, and its weights and all that it computes for a few images, by name."""
+        model = read_model(self._path)
+        onnx.load_external_data_for_model(model, str(self._path.parent))
+        graph, values = model.graph, {self.input: self._as_input(self._probe(self._batch or 2))}
+        used = {name for node in graph.node for name in node.input} | {self.output}
+        names = [name for node in graph.node for name in node.output if name and name in used]
+        del graph.output[:]
+        graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+        session = _start_session(model.SerializeToString(), _PROVIDERS[-1:])
+        values |= zip(names, session.run(names, values))
+        weights = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer}
+        return list(graph.node), weights | values
 
     def pixel_range(self) -> Range:
         """What the model's first operators show, or else its first BatchNorm's statistics."""
@@ -93,9 +110,9 @@ class OnnxModel:
         return np.concatenate([self._embeddings(x)[self.output] for x in batches])[: len(pixels)]
 
     def _as_input(self, pixels: np.ndarray) -> np.ndarray:
-        if self._is_grey:
-            pixels = np.einsum("nchw,c->nhw", pixels, _LUMA)[:, None]
-        if self._channels_last:
+        if self.is_grey:
+            pixels = np.einsum("nchw,c->nhw", pixels, LUMA)[:, None]
+        if self.channels_last:
             pixels = pixels.transpose(0, 2, 3, 1)
         kind = _INPUT_TYPES[self._input.type]
         return np.ascontiguousarray(np.rint(pixels) if kind is np.uint8 else pixels, kind)
