@@ -25,7 +25,7 @@ def results(
     inputs = list(zip(xs, gradients, strict=True))
 
     def make_pass(shard: int, upstream: Any) -> BackwardPass:
-        return BackwardPass(forwards[shard], upstream.reshape((upstream.shape[0], -1)))
+        return BackwardPass(forwards[shard], upstream)
 
     # The graph is recorded while the devices compute, and gets its values afterwards.
     if call.settings.weight_gradient:

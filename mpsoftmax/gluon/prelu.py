@@ -56,7 +56,7 @@ def repair_prelu(net: Any) -> None:
             block.params.setattr("prelu_repaired", True)
         elif isinstance(block, mx.gluon.SymbolBlock):
             inputs, symbol = block._cached_graph
-            graph = json.loads(symbol.tojson())
+            graph = json.loads(symbol.tojson(remove_amp_cast=False))
             for node in list(filter(is_prelu, graph["nodes"])):
                 spell_out(node, graph["nodes"])
             del graph["node_row_ptr"]
@@ -100,6 +100,6 @@ class PReLUCheck:
 
 
 def _faulty_slopes(block: Any) -> list[Any]:
-    nodes = json.loads(block._cached_graph[1].tojson())["nodes"]
+    nodes = json.loads(block._cached_graph[1].tojson(remove_amp_cast=False))["nodes"]
     names = {nodes[node["inputs"][1][0]]["name"] for node in filter(is_prelu, nodes)}
     return [p for name, p in block.collect_params().items() if name in names]

@@ -24,7 +24,7 @@ _MARKS = 1024
 
 @dataclass
 class RecordedCall:
-    # Makes a shard's pass from its number and the whole batch's upstream factors.
+    # Makes a shard's pass from its number and the whole batch's (B, k) upstream factors.
     make_pass: Callable[[int, Array], Pass]
     row_shape: tuple[int, ...]
     exchange: Exchange

@@ -216,9 +216,8 @@ class ShardStore:
 
     def _deliver(self, counted: list[RecordedCall], add: bool) -> None:
         parts = [self.recorder.upstreams(call, alone=len(counted) == 1) for call in counted]
-        upstreams = [
-            c.exchange.share(self.to_engine(p, c.row_shape)) for c, p in zip(counted, parts)
-        ]
+        joined = (self.to_engine(p, call.row_shape) for call, p in zip(counted, parts))
+        upstreams = [c.exchange.share(u.reshape((len(u), -1))) for c, u in zip(counted, joined)]
         loops = []
         for number, holder in enumerate(self.holders):
             passes = zip(counted, upstreams, strict=True)

@@ -12,6 +12,7 @@ import numpy as np
 from mpsoftmax.gluon.adamw import AdamW
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.parameter import ShardParameter
+from mpsoftmax.run import migrations
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.gluon_trainer import JobTrainer
@@ -167,7 +168,7 @@ class GluonLearner:
         self._trainer.load_states(directory / "trainer")
         self._set_carried(state.carried)
         self._steps = state.values["steps"]
-        self._loss_scale = LossScale(**state.values.get("loss_scale", {}))
+        self._loss_scale = LossScale(**migrations.upgraded_gluon_values(state.values)["loss_scale"])
 
     def _parameters(self) -> tuple[dict[str, Any], list[Any]]:
         """The trunk's trained parameters by their place in it, and those without a gradient."""

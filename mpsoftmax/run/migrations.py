@@ -23,6 +23,11 @@ def upgraded_values(values: dict[str, Any], fixed_now: dict[str, Any]) -> dict[s
     return {"fixed": implied | values["fixed"], "progress": progress}
 
 
+def upgraded_gluon_values(values: dict[str, Any]) -> dict[str, Any]:
+    """What a Gluon learner stores beside its arrays. 0.1.0 had no loss scale."""
+    return {"loss_scale": {}} | values
+
+
 def scores_differently(scores: Scores, step: int, evaluate: Callable[[], dict[str, float]]) -> bool:
     """0.1.0 stored no checksum of the validation data, but the same weights must score the same."""
     if not (before := scores.get(step)):

@@ -1,5 +1,7 @@
 """The code of docs/gluon-recipes.md, and what the page says about it."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -52,9 +54,10 @@ def test_an_estimator_learns_and_resumes():
     trained = run(ESTIMATOR)
     accuracy, _ = trained["estimator"].val_metrics
     assert accuracy.get()[1] == 1
+    assert len(list(Path("checkpoints").glob("*.states"))) == 5, "the older ones are deleted"
 
     longer = ESTIMATOR.replace("epochs=10", "epochs=12")
-    resumed = run(longer.replace('"checkpoints",', '"checkpoints", resume_from_checkpoint=True,'))
+    resumed = run(longer.replace('"checkpoints")', '"checkpoints", resume_from_checkpoint=True)'))
     assert resumed["checkpoints"].trained_epoch == 9
     straight = run(longer.replace('"checkpoints"', '"others"'))
     assert_close(*(names["net"].head.get_weight() for names in (resumed, straight)))

@@ -18,6 +18,7 @@ WARP = 32
 # with large elements overflow their product, and less would lose the smallest exponentials.
 ROW_TOTAL = 256.0
 _THREADS = 256
+_KEPT_INTEGERS = 4096
 _C_TYPES = {"float32": "float", "float16": "__half"}
 
 
@@ -115,20 +116,29 @@ def source(name: str, constants: Constants) -> str:
     return text.replace("operand_t", _C_TYPES[constants.dtype])
 
 
-@cache
-def _compiled(
-    compiler: Callable[[str, str, str], Any], name: str, constants: Constants
-) -> tuple[Any, list[str]]:
-    """The kernel and its parameters, such as "const float* weight".
+class _Kernel(NamedTuple):
+    compiled: Any
+    # The places of the `int` arguments; and those of the rest, with their declarations.
+    integers: list[int]
+    others: list[tuple[int, str]]
 
-    Each kernel has a module of its own, since MXNet selects the device only to load a module.
+
+@cache
+def _compiled(compiler: Callable[[str, str, str], Any], name: str, constants: Constants) -> _Kernel:
+    """Each kernel has a module of its own, since MXNet selects the device only to load a module.
+
+    Its `int` parameters become one array: MXNet takes as long to pass a number as to launch.
     """
     text = source(name, constants)
     (declared,) = re.findall(rf" {name}\(([^)]*)\) {{", text)
-    parameters = [
-        " ".join(part.replace("__restrict__", "").split()) for part in declared.split(",")
-    ]
-    return compiler(text, name, ", ".join(parameters)), parameters
+    parameters = list(enumerate(" ".join(part.split()) for part in declared.split(",")))
+    integers = [(place, p) for place, p in parameters if p.startswith("int ")]
+    others = [parameter for parameter in parameters if parameter not in integers]
+    signature = ", ".join(["const int* integers", *(p for _, p in others)])
+    unpacking = "".join(f" const {p} = integers[{n}];" for n, (_, p) in enumerate(integers))
+    text = text.replace(f"({declared}) {{", f"({signature}) {{{unpacking}")
+    compiled = compiler(text, name, signature.replace(" __restrict__", ""))
+    return _Kernel(compiled, [place for place, _ in integers], others)
 
 
 class Launcher:
@@ -141,19 +151,28 @@ class Launcher:
     def __init__(self, ops: KernelOps) -> None:
         self.ops = ops
         self._unused: dict[str, Any] = {}
+        self._integers: dict[tuple[int, ...], Array] = {}
 
     def __call__(self, name: str, constants: Constants, grid: Grid, *arguments: Any) -> None:
         """An array that the kernel will not touch may be None."""
-        kernel, parameters = _compiled(self.ops.compile_kernel, name, constants)
-        given = [
-            self._placeholder(parameter) if argument is None else argument
-            for parameter, argument in zip(parameters, arguments, strict=True)
+        kernel = _compiled(self.ops.compile_kernel, name, constants)
+        given = [self._on_device(tuple([arguments[place] for place in kernel.integers]))]
+        given += [
+            self._placeholder(parameter) if arguments[place] is None else arguments[place]
+            for place, parameter in kernel.others
         ]
-        kernel.launch(given, self.ops.ctx, (grid.blocks, 1, 1), (grid.threads, 1, 1))
+        kernel.compiled.launch(given, self.ops.ctx, (grid.blocks, 1, 1), (grid.threads, 1, 1))
+
+    def _on_device(self, integers: tuple[int, ...]) -> Array:
+        if integers not in self._integers:
+            if len(self._integers) == _KEPT_INTEGERS:
+                self._integers.clear()
+            self._integers[integers] = self.ops.integers(np.array(integers))
+        return self._integers[integers]
 
     def _placeholder(self, parameter: str) -> Any:
         if parameter not in self._unused:
-            c_type = parameter.split()[-2].rstrip("*")
+            c_type = parameter.removeprefix("const ").partition("*")[0]
             dtype = {"int": "int32", "float": "float32", "__half": "float16"}[c_type]
             self._unused[parameter] = self.ops.empty((1,), dtype)
         return self._unused[parameter]
