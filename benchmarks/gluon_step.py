@@ -211,7 +211,7 @@ def main() -> None:
     parser.add_argument("--rec", help="the images of the rows with one context; else random ones")
     parser.add_argument("--release", type=Path, help="a checkout of a release to time as well")
     parser.add_argument("--steps", type=int, default=10, help="in a round, and in the warm-up")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rows", nargs="+", metavar="LOOP:CONTEXTSxIMAGES", help="only these")
     parser.add_argument("--output", type=Path, help="JSON file for the figures")
     args = parser.parse_args()
@@ -227,10 +227,13 @@ def main() -> None:
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", "--id=0"]
     results = {"card": subprocess.check_output(query, text=True).strip(), "mxnet": mx.__version__}
     results |= {"trunk": args.trunk, "classes": args.classes, "rows": []}
-    ours = ["check:3x8", *(f"{name}:8x8" for name in LOOPS), "job:1x128", "plain loop:1x128"]
-    runs = [("this", Path(__file__).parents[1], ours)]
+    # The job changes one of MXNet's settings for its process, so it goes last.
+    ours = ["plain loop:1x128", "plain loop:8x8", "user's loop:8x8", "head:8x8", "job:8x8"]
+    here = Path(__file__).parents[1]
+    runs = [("this", here, ["check:3x8"]), ("this", here, [*ours, "job:1x128"])]
     if args.release:
-        runs.append(("release", args.release, ["job:8x8", "head:8x8", "job:1x128"]))
+        theirs = ["plain loop:1x128", "head:8x8", "job:8x8", "job:1x128"]
+        runs.append(("release", args.release, theirs))
     for version, folder, rows in runs:
         path = os.pathsep.join([str(folder.resolve()), *sys.path[1:]])
         # As a script, so that this folder's package does not come first.

@@ -87,9 +87,10 @@ class Recorder:
         mx.autograd.mark_variables(call.probes, call.upstreams, grad_req)
         self._calls.append(call)
         graph = _graph(inputs[0][1].ndim if inputs else 0, True, call.place)
+        pairs: Sequence[Any] = inputs or [()] * len(parts)
         return [
             graph(probe, *(() if add else [self._marks_on(ctx)]), *pair)
-            for probe, (_, ctx), pair in zip(call.probes, parts, inputs or [()] * len(parts))
+            for probe, (_, ctx), pair in zip(call.probes, parts, pairs)
         ]
 
     def _free_mark(self) -> int:
