@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -14,18 +15,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from mpsoftmax.huggingface.deferred import defer
 from mpsoftmax.huggingface.logits import PendingLogits
-from mpsoftmax.huggingface.output_layer import is_linear
+from mpsoftmax.huggingface.output_layer import CannotFuse, is_linear, mobilebert_product
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def fuse_loss(model: Model, *, keep_eval_logits: bool = True) -> Model:
-    """Make a causal language model compute its loss with `linear_cross_entropy`, and return it.
+    """Make a language model compute its loss with `linear_cross_entropy`, and return it.
 
     `model` may be wrapped, as by PEFT. A call with labels then returns no logits, and a call
     without labels is unchanged. So is evaluation, which is a call in eval mode without gradients,
-    unless `keep_eval_logits` is False.
+    unless `keep_eval_logits` is False. `Trainer` gets logits that are computed only if it reads
+    them, which its label smoothing and its evaluation of the loss alone do not.
     """
     inner = _language_model(model)
     # Pickling brings the class's own method back.
@@ -34,7 +37,7 @@ def fuse_loss(model: Model, *, keep_eval_logits: bool = True) -> Model:
         # Accelerate may have replaced `forward` already, to move the arguments between devices.
         vars(inner)["_unfused_forward"] = vars(inner).get("forward")
         vars(inner)["forward"] = MethodType(_fused_forward(type(inner).forward), inner)
-    vars(inner)["_keep_eval_logits"] = keep_eval_logits
+    vars(inner).update(_keep_eval_logits=keep_eval_logits, _said_not_fused=set(), _can_defer=True)
     return model
 
 
@@ -59,24 +62,59 @@ def _fused_forward(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[position] if len(args) > position else kwargs.get("labels")
-        evaluating = not (self.training or torch.is_grad_enabled())
-        if labels is None or (evaluating and self._keep_eval_logits):
-            return _call_unfused(self, args, kwargs)
-        # PEFT, FSDP and `resize_token_embeddings` replace the layer, so it is never kept.
-        layer = self.get_output_embeddings()
-        if not is_linear(layer):
-            kind = f"{type(layer).__module__}.{type(layer).__name__}"
-            warnings.warn(
-                f"the loss is not fused, since the output layer is a {kind} and not a Linear",
-                stacklevel=2,
-            )
-            return _call_unfused(self, args, kwargs)
-        with _replaced(self, layer, _PendingLayer(layer)):
-            return _without_logits(_call_unfused(self, args, kwargs))
+        return _call(self, labels is not None, partial(_call_unfused, self, args, kwargs), kwargs)
 
     # Trainer reads the signature. With `functools.wraps`, Accelerate would unwrap the function.
     vars(forward)["__signature__"], forward.__doc__ = signature, original.__doc__
     return forward
+
+
+def _call(model: Any, has_labels: bool, unfused: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
+    evaluating = not (model.training or torch.is_grad_enabled())
+    if has_labels and not (evaluating and model._keep_eval_logits):
+        # TRL's trainers tag the model, and read its logits for their metrics.
+        if "trl" not in (model.model_tags or ()):
+            return _call_fused(model, unfused, lambda _: None)
+    elif "num_items_in_batch" not in kwargs:
+        # Only `Trainer` passes that. Any other caller wants the logits themselves.
+        if model.training and torch.is_grad_enabled():
+            _say_not_fused(model, "the model is trained by a call without labels")
+        return unfused()
+    if model._can_defer:
+        on_read = partial(_say_not_fused, model, "the trainer or its loss reads the logits")
+        try:
+            return _call_fused(model, unfused, partial(defer, on_read=on_read))
+        except CannotFuse as error:
+            model._can_defer = False
+            _say_not_fused(model, error.reason)
+    return unfused()
+
+
+def _call_fused(
+    model: Any, unfused: Callable[[], Any], finish: Callable[[PendingLogits], Tensor | None]
+) -> Any:
+    # PEFT, FSDP and `resize_token_embeddings` replace the layer, so it is never kept.
+    layer = model.get_output_embeddings()
+    if not is_linear(layer):
+        kind = f"{type(layer).__module__}.{type(layer).__name__}"
+        _say_not_fused(model, f"the output layer is a {kind} and not a Linear")
+        return unfused()
+    if model.config.model_type == "mobilebert":
+        layer = model.cls.predictions
+    with _replaced(model, layer, pending := _PendingLayer(layer)):
+        output = unfused()
+    if not pending.was_called:
+        _say_not_fused(model, "the model does not call its output layer")
+    return _with_logits(output, finish)
+
+
+@torch.compiler.disable
+def _say_not_fused(model: Any, reason: str) -> None:
+    if reason not in model._said_not_fused:
+        model._said_not_fused.add(reason)
+        warnings.warn(
+            f"fuse_loss: the logits are built and not fused, since {reason}", stacklevel=2
+        )
 
 
 def _call_unfused(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -90,13 +128,16 @@ class _PendingLayer(nn.Module):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        vars(self)["_layer"] = layer
+        vars(self).update(_layer=layer, was_called=False)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
 
     def forward(self, hidden: Tensor) -> PendingLogits:
-        return PendingLogits(self._layer, hidden)
+        vars(self)["was_called"] = True
+        if is_linear(self._layer):
+            return PendingLogits(self._layer, hidden)
+        return PendingLogits(*mobilebert_product(self._layer, hidden))
 
 
 @contextmanager
@@ -114,10 +155,10 @@ def _replaced(model: nn.Module, layer: nn.Module, other: nn.Module) -> Iterator[
         setattr(parent, name, layer)
 
 
-def _without_logits(output: Any) -> Any:
+def _with_logits(output: Any, finish: Callable[[PendingLogits], Tensor | None]) -> Any:
+    def finished(part: Any) -> Any:
+        return finish(part) if isinstance(part, PendingLogits) else part
+
     if isinstance(output, ModelOutput):
-        kept = {key: part for key, part in output.items() if not isinstance(part, PendingLogits)}
-        return type(output)(**kept)
-    if isinstance(output, tuple):
-        return tuple(None if isinstance(part, PendingLogits) else part for part in output)
-    return output
+        return type(output)(**{key: finished(part) for key, part in output.items()})
+    return tuple(map(finished, output)) if isinstance(output, tuple) else output

@@ -24,12 +24,13 @@ def _refuse(step: str) -> NoReturn:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PendingLogits:
-    """Stands for `scale * layer(hidden)`, or `cap * tanh(scale * layer(hidden))` with a cap."""
+    """Stands for `z = scale * layer(hidden) + offset`, or for `cap * tanh(z)` with a cap."""
 
     layer: Any
     hidden: Tensor
     scale: float = 1.0
     cap: float | None = None
+    offset: Tensor | None = None  # (C,)
 
     @property
     def shape(self) -> torch.Size:
@@ -63,7 +64,8 @@ class PendingLogits:
 
     def __getitem__(self, index: Any) -> PendingLogits:
         parts = index if isinstance(index, tuple) else (index,)
-        spelled_out = any(part is ... for part in parts) or len(parts) >= self.hidden.ndim
+        axes = sum(p.ndim if getattr(p, "dtype", None) is torch.bool else 1 for p in parts)
+        spelled_out = any(part is ... for part in parts) or axes >= self.hidden.ndim
         if spelled_out and not (isinstance(parts[-1], slice) and parts[-1] == slice(None)):
             _refuse("a choice of classes")
         return replace(self, hidden=self.hidden[index])
@@ -72,7 +74,8 @@ class PendingLogits:
         if not isinstance(factor, int | float) or factor <= 0:
             _refuse("a factor that is not a positive number")
         if self.cap is None:
-            return replace(self, scale=self.scale * factor)
+            offset = None if self.offset is None else self.offset * factor
+            return replace(self, scale=self.scale * factor, offset=offset)
         return replace(self, cap=self.cap * factor)
 
     __rmul__ = __mul__
@@ -80,16 +83,37 @@ class PendingLogits:
     def __truediv__(self, divisor: Any) -> PendingLogits:
         return self * (1 / divisor)
 
-    def __add__(self, other: Any) -> NoReturn:
-        _refuse("an addition")
+    def __add__(self, other: Any) -> PendingLogits:
+        classes = self.shape[-1]
+        is_bias = isinstance(other, Tensor) and other.shape[-1:] == (other.numel(),) == (classes,)
+        if not is_bias or self.cap is not None:
+            _refuse("an addition other than a bias")
+        other = other.reshape(classes)
+        return replace(self, offset=other if self.offset is None else self.offset + other)
 
-    __radd__ = __sub__ = __rsub__ = __add__
+    def __sub__(self, other: Any) -> NoReturn:
+        _refuse("a subtraction")
+
+    __radd__, __rsub__ = __add__, __sub__
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         _refuse("an assignment")
 
     def tanh(self) -> PendingLogits:
         return replace(self, cap=1.0) if self.cap is None else _refuse("a second tanh")
+
+    def operands(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """From those of the layer's product, the operands that leave only a `softcap` to apply."""
+        # Dividing by a cap and multiplying by it again leave no scale.
+        scale = self.scale * (self.cap or 1)
+        if not math.isclose(scale, 1):
+            hidden, bias = hidden * scale, None if bias is None else bias * scale
+        if self.offset is not None:
+            offset = self.offset.to(hidden.device) * (self.cap or 1)
+            bias = offset if bias is None else bias + offset
+        return hidden, weight, bias
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -103,23 +127,20 @@ class PendingLogits:
         if function is torch.tanh:
             return args[0].tanh()
         if function is functional.cross_entropy:
-            return _cross_entropy(*args, **kwargs)
+            return cross_entropy(*args, **kwargs)
         _refuse(function.__name__)
 
 
 @torch.compiler.disable
-def _cross_entropy(logits: PendingLogits, target: Tensor, **options: Any) -> Tensor:
+def cross_entropy(logits: PendingLogits, target: Tensor, **options: Any) -> Tensor:
     for deprecated in ("size_average", "reduce"):
         if options.pop(deprecated, None) is not None:
             _refuse(f"cross_entropy with {deprecated}")
     if logits.hidden.ndim != 2:
         _refuse(f"cross_entropy over axis 1 of {tuple(logits.shape)}")
-    # Dividing by a cap and multiplying by it again leave no scale.
-    scale = logits.scale * (logits.cap or 1)
 
-    def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not math.isclose(scale, 1):
-            hidden, bias = hidden * scale, None if bias is None else bias * scale
+    def loss(*arguments: Any) -> Tensor:
+        hidden, weight, bias = logits.operands(*arguments)
         labels = target.to(hidden.device)
         return linear_cross_entropy(
             hidden, weight, labels, linear_bias=bias, softcap=logits.cap, **options

@@ -6,8 +6,9 @@ FSDP and Accelerate make a layer's weight whole, and bring it to its device, onl
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 class CannotFuse(ValueError):
     def __init__(self, reason: str) -> None:
+        self.reason = reason
         super().__init__(
             f"this model's loss cannot be fused, since {reason}: train it without fuse_loss"
         )
@@ -24,6 +26,26 @@ def is_linear(layer: Any) -> bool:
     """Also under PEFT's `modules_to_save`, which calls one of several copies of the layer."""
     inner = layer.original_module if hasattr(layer, "modules_to_save") else layer
     return type(inner).forward is nn.Linear.forward
+
+
+class Matrix(NamedTuple):
+    """An output layer that is no module."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    @property
+    def out_features(self) -> int:
+        return len(self.weight)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return functional.linear(hidden, self.weight, self.bias)
+
+
+def mobilebert_product(head: Any, hidden: Tensor) -> tuple[Matrix, Tensor]:
+    """MobileBERT never calls its output layer: it joins the weight to a second one."""
+    weight = torch.cat([head.decoder.weight, head.dense.weight.T], 1)
+    return Matrix(weight, head.decoder.bias), head.transform(hidden)
 
 
 class _LossForProduct(TorchFunctionMode):

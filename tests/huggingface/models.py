@@ -44,6 +44,24 @@ def tiny_model(family="llama"):
     return model.to(DEVICE)
 
 
+def other_model(family):
+    """A masked or a sequence-to-sequence model, whose biases are not zero."""
+    import transformers
+
+    torch.manual_seed(0)
+    if family == "bart":
+        sizes = {"decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "init_std": 0.2}
+        model = transformers.BartForConditionalGeneration(transformers.BartConfig(**SIZES, **sizes))
+        model.final_logits_bias.normal_()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("k_proj.bias" not in name)  # Its gradient is only rounding.
+    else:
+        sizes = {"embedding_size": 16, "intra_bottleneck_size": 16, "initializer_range": 0.2}
+        model = transformers.MobileBertForMaskedLM(transformers.MobileBertConfig(**SIZES | sizes))
+        torch.nn.init.normal_(model.get_output_embeddings().bias)
+    return model.to(DEVICE).eval()
+
+
 def fuse_loss(model, **options):
     from mpsoftmax.huggingface import fuse_loss
 
@@ -64,6 +82,22 @@ def batch(rows=3, seed=0):
     labels[:, :2] = -100
     arrays = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
     return {name: array.to(DEVICE) for name, array in arrays.items()}
+
+
+def smoothed_loss(model, **arguments):
+    """As `Trainer` computes it with a `label_smoothing_factor`."""
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    inputs = batch() | arguments
+    labels = inputs.pop("labels")
+    return LabelSmoother(0.2)(model(**inputs, num_items_in_batch=20), labels, shift_labels=True)
+
+
+def assert_same_loss(stock, fused, loss_of, tolerance=1e-4):
+    expected, found = loss_of(stock), loss_of(fused)
+    torch.testing.assert_close(found, expected, rtol=tolerance / 10, atol=0)
+    expected.backward(), found.backward()
+    assert_same_gradients(stock, fused, tolerance)
 
 
 def gradients(model):

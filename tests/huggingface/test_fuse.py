@@ -12,6 +12,7 @@ from tests.huggingface.models import (
     assert_same_step,
     batch,
     fuse_loss,
+    other_model,
     stock_and_fused,
     tiny_model,
 )
@@ -24,6 +25,21 @@ pytestmark = pytest.mark.slow
 def test_the_loss_and_gradients_are_the_models_own(family):
     output = assert_same_step(*stock_and_fused(family))
     assert output.logits is None and "logits" not in output
+
+
+@pytest.mark.parametrize("family", ["bart", "mobilebert"])
+def test_a_bias_after_the_layer_and_a_weight_in_two_parts(family):
+    stock = other_model(family)
+    assert assert_same_step(stock, fuse_loss(copy.deepcopy(stock))).logits is None
+
+
+def test_a_model_that_goes_around_its_output_layer_says_so_once():
+    _, fused = stock_and_fused()
+    fused.unused = torch.nn.Linear(32, WORDS)
+    fused.get_output_embeddings = lambda: fused.unused
+    with pytest.warns(UserWarning, match="fuse_loss.*does not call its output layer") as seen:
+        assert all(fused(**batch()).logits is not None for _ in range(2))
+    assert len(seen) == 1
 
 
 def test_no_array_has_a_logit_for_each_token(monkeypatch):
@@ -65,7 +81,8 @@ def test_calls_without_labels_and_evaluation_are_unchanged():
     stock, fused = stock_and_fused("gpt2")
     tokens = batch()["input_ids"]
     assert inspect.signature(fused.forward) == inspect.signature(stock.forward)
-    assert torch.equal(fused(tokens).logits, stock(tokens).logits)
+    with pytest.warns(UserWarning, match="fuse_loss.*trained by a call without labels"):
+        assert torch.equal(fused(tokens).logits, stock(tokens).logits)
     assert torch.equal(*(m.eval().generate(tokens, max_new_tokens=4) for m in (stock, fused)))
     with torch.no_grad():
         assert torch.equal(fused(**batch()).logits, stock(**batch()).logits)
@@ -154,14 +171,16 @@ def with_own_loss(change):
     return models
 
 
-def test_a_scale_inside_and_outside_a_cap():
-    assert_same_step(*with_own_loss(lambda z: 0.5 * functional.tanh(z * 3 / 7) * 9))
+def test_a_scale_and_a_bias_inside_a_cap_and_a_scale_outside():
+    bias = torch.linspace(-2, 2, WORDS, device=DEVICE)
+    assert_same_step(*with_own_loss(lambda z: 0.5 * functional.tanh((z * 3 + bias) / 7) * 9))
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
         (lambda z: z + 1, "an addition"),
+        (lambda z: z.tanh() + torch.ones(WORDS), "an addition"),
         (lambda z: z.clamp(-1, 1), "Tensor.clamp"),
         (lambda z: torch.sigmoid(z), "sigmoid"),
         (lambda z: z * torch.ones(WORDS), "a factor that is not a positive number"),
@@ -175,7 +194,7 @@ def test_any_other_step_is_refused_by_name(change, named):
     _, fused = with_own_loss(change)
     with pytest.raises(ValueError, match=f"cannot be fused, since it applies {named}"):
         fused(**batch())
-    assert fused(batch()["input_ids"]).logits.shape == (3, 9, WORDS)
+    assert fused.eval()(batch()["input_ids"]).logits.shape == (3, 9, WORDS)
 
 
 @pytest.mark.parametrize("change", [torch.mul, torch.Tensor.mul_])
