@@ -6,10 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from mpsoftmax.core.ops import Array, Index
 from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, Sums
 
 BlockGradients = Iterator[tuple[range, Gradient]]
+BlockLogits = Iterator[tuple[range, Array]]
 
 
 class FusedMargin(NamedTuple):
@@ -52,5 +55,8 @@ class Engine(Protocol):
     def update(self, passes: Sequence[BackwardPass], weight: Update, bias: Update | None) -> bool:
         """Apply that gradient as it is finished, or return False to leave it to `Update.apply`."""
 
-    def logits(self, forward: ForwardPass) -> Iterator[tuple[range, Array]]:
-        """Each block's float32 (classes, B) logits, with no margin or cap, for `predict`."""
+    def logits(self, forward: ForwardPass, rows: np.ndarray | None = None) -> BlockLogits:
+        """Each block's float32 (classes, B) logits, with no margin or cap, for ranking.
+
+        With `rows`, the blocks are of those rows of the weight.
+        """

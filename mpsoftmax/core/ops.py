@@ -129,6 +129,12 @@ class Ops(Elementwise, Protocol):
     def hide(self, logits: Array, rows: Index) -> None:
         """Set `logits[rows[i], i]` to minus infinity, skipping rows outside `logits`."""
 
+    def hide_pairs(self, logits: Array, rows: np.ndarray, columns: np.ndarray) -> None:
+        """Set each `logits[rows[i], columns[i]]` to minus infinity."""
+
+    def count_at_most(self, a: Array, limits: Array) -> Array:
+        """Int64 (m, 1): how many of each column are at most its (1, m) limit. It overwrites `a`."""
+
     def top_k(self, scores: Array, k: int) -> tuple[Array, Array]:
         """Each column's `k` largest scores in descending order, and their int64 rows."""
 

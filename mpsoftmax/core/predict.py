@@ -9,10 +9,11 @@ import numpy as np
 
 from mpsoftmax.core.checks import whole_number
 from mpsoftmax.core.exchange import Exchange
+from mpsoftmax.core.exclusions import Exclusions, allowed_logits
 from mpsoftmax.core.loss import soft_cap
 from mpsoftmax.core.ops import Array, Ops
 from mpsoftmax.core.options import Options
-from mpsoftmax.core.passes import ForwardPass
+from mpsoftmax.core.passes import FLOOR, ForwardPass
 from mpsoftmax.core.shard import Shard
 
 
@@ -22,6 +23,16 @@ def checked_k(k: int, options: Options) -> int:
     return int(k)
 
 
+def passes_without_labels(
+    shards: Sequence[Shard], exchange: Exchange, options: Options, embeddings: Array, dtype: str
+) -> list[ForwardPass]:
+    """Each shard's pass over all its classes, given this process's (b, D) embeddings."""
+    forwards = [shard.new_pass(options, dtype) for shard in shards]
+    for shard, forward, whole in zip(shards, forwards, exchange.share(embeddings), strict=True):
+        shard.engine.prepare(forward, whole, shard.ops.index(np.full(whole.shape[0], -1)), None)
+    return forwards
+
+
 def predict(
     shards: Sequence[Shard],
     exchange: Exchange,
@@ -29,29 +40,40 @@ def predict(
     embeddings: Array,
     k: int,
     dtype: str,
+    excluded: Exclusions | None = None,
 ) -> tuple[Array, Array]:
-    """The int64 classes and the logits, both (b, k), for this process's (b, D) embeddings."""
-    ops, found = exchange.ops, []
-    for shard, whole in zip(shards, exchange.share(embeddings), strict=True):
-        forward = shard.new_pass(options, dtype)
-        shard.engine.prepare(forward, whole, shard.ops.index(np.full(whole.shape[0], -1)), None)
-        found.append(_shard_best(shard, forward, k))
+    """The int64 classes and the logits, both (b, k), for this process's (b, D) embeddings.
+
+    `excluded` covers all B rows. One that it leaves fewer than k classes ends in -1 and -inf.
+    """
+    ops, forwards = (
+        exchange.ops,
+        passes_without_labels(shards, exchange, options, embeddings, dtype),
+    )
+    found = [_shard_best(shard, forward, k, excluded) for shard, forward in zip(shards, forwards)]
     scores, classes = (
         ops.concat([ops.transpose(part) for part in exchange.collect(parts)])
         for parts in zip(*found, strict=True)
     )
     scores, classes = _best(ops, scores, classes, k)
-    return ops.transpose(classes), soft_cap(ops, ops.transpose(scores), options.softcap)
+    capped = soft_cap(ops, scores, options.softcap)
+    if excluded is not None:
+        absent = scores < FLOOR
+        classes = ops.where(absent, ops.offset(classes * 0, -1), classes)
+        capped = ops.where(absent, scores, capped)
+    return ops.transpose(classes), ops.transpose(capped)
 
 
-def _shard_best(shard: Shard, forward: ForwardPass, k: int) -> tuple[Array, Array]:
+def _shard_best(
+    shard: Shard, forward: ForwardPass, k: int, excluded: Exclusions | None
+) -> tuple[Array, Array]:
     """(B, k) scores and classes. A shard with fewer than k classes fills up with -inf."""
     ops = shard.ops
     scores = ops.full((k, forward.batch.x.shape[0]), -math.inf)
     _, classes = ops.top_k(scores, k)
-    for block, logits in shard.engine.logits(forward):
+    for first, logits in allowed_logits(shard, forward, excluded):
         top, places = ops.top_k(logits, min(k, logits.shape[0]))
-        found = ops.offset(places, shard.classes.start + block.start // forward.options.sub_centers)
+        found = ops.offset(places, first)
         scores, classes = _best(ops, ops.concat([top, scores]), ops.concat([found, classes]), k)
     return ops.transpose(scores), ops.transpose(classes)
 

@@ -6,13 +6,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from mpsoftmax.core.budget import MemoryBudget
-from mpsoftmax.core.engine import BlockGradients, FusedMargin, Update
+from mpsoftmax.core.engine import BlockGradients, BlockLogits, FusedMargin, Update
 from mpsoftmax.core.ops import Array, Index, Ops
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, ShardBatch, Sums
-from mpsoftmax.core.sampling import draw_sample, local_rows
+from mpsoftmax.core.sampling import Sample, draw_sample, local_rows
 from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
 
 # Unshifted exponentials reach e^64, so their factor is tiny. It is raised this much while it
@@ -120,12 +122,16 @@ class BlockwiseEngine(ABC):
             columns += [ops.row_dot(batch.x, sums.rows.reshape((1, -1))) + sums.biases, count]
         return ops.columns(columns if sums.highest is None else [*columns, sums.highest])
 
-    def logits(self, forward: ForwardPass) -> Iterator[tuple[range, Array]]:
+    def logits(self, forward: ForwardPass, rows: np.ndarray | None = None) -> BlockLogits:
         space = Workspace(self.matrix)
+        if rows is not None:
+            forward = forward.shallow_copy()
+            forward.sample = Sample(self.ops.index(rows), None, None)
+            forward.blocks = blocks_of(range(len(rows)), len(forward.blocks[0]))
         for block in forward.blocks:
-            rows = self.class_rows(forward, block, space)
+            operand = self.class_rows(forward, block, space)
             out = space.get("logits", block, forward.batch.x.shape[0])
-            yield block, self._block_logits(forward, block, rows, out)[0]
+            yield block, self._block_logits(forward, block, operand, out)[0]
 
     def _block_logits(
         self, forward: ForwardPass, block: range, rows: Array, out: Array

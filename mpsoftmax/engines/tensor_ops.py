@@ -188,6 +188,12 @@ class TensorOps:
         hidden = logits.gather(0, wrapped).masked_fill_(wrapped == rows, -math.inf)
         logits.scatter_(0, wrapped, hidden)
 
+    def hide_pairs(self, logits: Tensor, rows: np.ndarray, columns: np.ndarray) -> None:
+        logits.index_put_((self.index(rows), self.index(columns)), self.full((), -math.inf))
+
+    def count_at_most(self, a: Tensor, limits: Tensor) -> Tensor:
+        return a.le_(limits).sum(0).long()[:, None]
+
     def top_k(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
         top = scores.topk(k, dim=0)
         return top.values, top.indices

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mpsoftmax.core.checks import Classes
-from mpsoftmax.core.lookup import check_tied, look_up
+from mpsoftmax.core.lookup import check_tied, checked_padding, look_up
 from mpsoftmax.core.passes import LookupPass
 from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.gluon import attach, inputs
@@ -17,15 +17,18 @@ from mpsoftmax.gluon.recording import RecordedCall
 class ShardedEmbedding(mx.gluon.Block):
     """Looks (...) tokens up in `head`'s shards and returns float32 (..., D), an array per context.
 
-    It has no parameters of its own: initialize, save and train the head.
+    It has no parameters of its own: initialize, save and train the head. Looking up
+    `padding_idx` gives its row no gradient.
     """
 
-    def __init__(self, head: ShardedSoftmaxHead, prefix: str | None = None) -> None:
+    def __init__(
+        self, head: ShardedSoftmaxHead, prefix: str | None = None, *, padding_idx: int | None = None
+    ) -> None:
         super().__init__(prefix=prefix)
         if not isinstance(head, ShardedSoftmaxHead):
             raise TypeError(f"head must be a ShardedSoftmaxHead, not a {type(head).__name__}")
         check_tied(head._options)
-        self._store = head._store
+        self._store, self.padding_idx = head._store, checked_padding(padding_idx, head._options)
 
     def forward(self, tokens: Any) -> Any:
         store, options = self._store, self._store.options
@@ -44,7 +47,8 @@ class ShardedEmbedding(mx.gluon.Block):
         if len(everyone):
             sizes, shards = [(p.size, p.context) for p in parts if p.size], store.shards()
             with mx.autograd.pause():
-                found, rows = look_up(shards, exchange, [s.ops.index(everyone) for s in shards])
+                indices = [shard.ops.index(everyone) for shard in shards]
+                found, rows = look_up(shards, exchange, indices, self.padding_idx)
             if learning:
                 call = RecordedCall(lambda n, u: LookupPass(rows[n], u), (options.width,), exchange)
                 vectors = store.recorder.record(call, store.grad_req(), sizes)

@@ -14,7 +14,6 @@ from mpsoftmax.core.loss import losses_and_gradient
 from mpsoftmax.core.margins import Margin
 from mpsoftmax.core.matrix import ClassMatrix
 from mpsoftmax.core.options import Options, dtype_name
-from mpsoftmax.core.predict import checked_k, predict
 from mpsoftmax.core.queue import PassQueue
 from mpsoftmax.core.scores import RowScores, scores_and_gradients
 from mpsoftmax.core.sharded_call import CallSettings, ShardedCall
@@ -28,6 +27,7 @@ from mpsoftmax.gluon.parameter import (
     WholeParameter,
 )
 from mpsoftmax.gluon.processes import Processes
+from mpsoftmax.gluon.ranking import Ranking
 from mpsoftmax.gluon.store import ShardStore
 from mpsoftmax.gluon.symbol import SymbolForm
 
@@ -194,32 +194,18 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         rest = (key, self._margin_state(), tracking, for_scores)
         return CallSettings(self._options, dtype, recording, learning, *rest)
 
-    def predict(self, embeddings: Any, k: int = 1) -> tuple[Any, Any]:
-        """The `k` best classes of each row and their logits, without the margin."""
-        store, team = self._store, self._store.processes.during("predict")
-        xs = raise_on_all_ranks(
-            team, lambda: inputs.embedding_parts(embeddings, self._contexts, self._options)
-        )
-        team.require_same({"k": k})
-        k = checked_k(k, self._options)
+    def predict(self, embeddings: Any, k: int = 1, exclude: Any = None) -> tuple[Any, Any]:
+        """The `k` best classes of each row and their logits, without the margin.
+
+        `exclude` is (..., E) classes that a row may not get, padded with -1.
+        """
         with mx.autograd.pause():
-            flat = self._rows(xs)
-            found: list[list[Any]] = [[], []]
-            if any(sizes := team.allgather(sum(len(x) for x in flat))):
-                parts = [(len(x), x.context) for x in flat]
-                exchange, rows = store.exchange(sizes, team), self._joined(flat)
-                # MXNet's float16 products would round the logits themselves.
-                dtype = self._dtype(xs) if self.engine == "triton" else "float32"
-                best = predict(store.shards(), exchange, self._options, rows, k, dtype)
-                found = [store.scatter(array, parts) for array in best]
-            layout = [((*x.shape[:-1], k), x.context) for x in xs]
-            classes, scores = (
-                attach.shaped(found[0], layout, "int64"),
-                attach.shaped(found[1], layout),
-            )
-        return (
-            (classes, scores) if isinstance(embeddings, list | tuple) else (classes[0], scores[0])
-        )
+            return Ranking(self._store, "predict", embeddings, exclude).best_classes(k)
+
+    def label_rank(self, embeddings: Any, labels: Any, exclude: Any = None) -> Any:
+        """How many other classes, those in `exclude` aside, score higher than each row's label."""
+        with mx.autograd.pause():
+            return Ranking(self._store, "label_rank", embeddings, exclude).label_ranks(labels)
 
     def symbol(self, data: Any, label: Any) -> Any:
         """Each sample's loss as a Symbol, for (B, D) `data`. A bad label gives a NaN loss."""

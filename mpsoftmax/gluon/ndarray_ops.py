@@ -265,8 +265,14 @@ class NDArrayOps(ElementwiseOps):
     def hide(self, logits: Array, rows: np.ndarray) -> None:
         columns = np.flatnonzero((rows >= 0) & (rows < len(logits)))
         if len(columns):
-            hidden = self.full(columns.shape, -math.inf)
-            self._scatter(logits, np.stack([rows[columns], columns]), hidden)
+            self.hide_pairs(logits, rows[columns], columns)
+
+    def hide_pairs(self, logits: Array, rows: np.ndarray, columns: np.ndarray) -> None:
+        self._scatter(logits, np.stack([rows, columns]), self.full(columns.shape, -math.inf))
+
+    def count_at_most(self, a: Array, limits: Array) -> Array:
+        counts = self.column_sum(nd.broadcast_lesser_equal(a, limits, out=a))
+        return counts.astype("int64").reshape((-1, 1))
 
     def top_k(self, scores: Array, k: int) -> tuple[Array, Array]:
         if scores.size <= TOP_K_ELEMENTS or scores.shape[1] == 1:

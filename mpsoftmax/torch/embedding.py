@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mpsoftmax.core import checks
 from mpsoftmax.core.exchange import Exchange
-from mpsoftmax.core.lookup import check_tied, look_up
+from mpsoftmax.core.lookup import check_tied, checked_padding, look_up
 from mpsoftmax.core.options import dtype_name
 from mpsoftmax.core.passes import LookupPass
 from mpsoftmax.core.shard import Shard
@@ -31,20 +31,28 @@ class ShardedEmbedding(torch.nn.Module):
     """Looks (...) tokens up in `head`'s shards and returns (..., D) vectors. Every rank calls it.
 
     It has no parameters of its own: move, save and optimize the head. The vectors have the type
-    `dtype`, which changes when the trunk is cast, as an `Embedding`'s does.
+    `dtype`, which changes when the trunk is cast, as an `Embedding`'s does. Looking up
+    `padding_idx` gives its row no gradient.
     """
 
-    # For one that was pickled by version 0.1.0.
+    # For one that was pickled by an earlier version.
     dtype = torch.float32
+    padding_idx: int | None = None
 
-    def __init__(self, head: ShardedSoftmaxHead, *, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        head: ShardedSoftmaxHead,
+        *,
+        padding_idx: int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         super().__init__()
         if not isinstance(head, ShardedSoftmaxHead):
             raise TypeError(f"head must be a ShardedSoftmaxHead, not a {type(head).__name__}")
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be one of torch's floating-point types, not {dtype!r}")
         check_tied(heads[head].options)
-        self.dtype = dtype
+        self.dtype, self.padding_idx = dtype, checked_padding(padding_idx, heads[head].options)
         # Not a child, so that a trunk that holds this module can go inside DDP.
         self.__dict__["_head"] = head
 
@@ -91,11 +99,14 @@ class ShardedEmbedding(torch.nn.Module):
         if learning:
             head._caller.prepare_to_learn(heads[head].parameters)
         with heads[head].ranks.failures:
-            vectors = _look_up(heads[head], inputs.widened(tokens, whole), whole, learning)
+            tokens = inputs.widened(tokens, whole)
+            vectors = _look_up(heads[head], tokens, self.padding_idx, whole, learning)
         return vectors.reshape(shape).to(self.dtype)
 
 
-def _look_up(head: HeadState, tokens: Tensor, whole: inputs.GlobalBatch, learning: bool) -> Tensor:
+def _look_up(
+    head: HeadState, tokens: Tensor, padding: int | None, whole: inputs.GlobalBatch, learning: bool
+) -> Tensor:
     parameters, known = head.parameters, checks.Classes(head.options.num_classes, noun="token")
     shard, unstored = head.shard(parameters), learning and bool(head.deferral_for(parameters))
     exchange = head.ranks.exchange(shard.ops, whole.sizes)
@@ -103,7 +114,7 @@ def _look_up(head: HeadState, tokens: Tensor, whole: inputs.GlobalBatch, learnin
     classes, good = everyone.on_device()
     later = unstored and device_checks.reading_waits(tokens)
     check = None if later else device_checks.DeviceCheck(everyone.table, everyone.test)
-    vectors, (rows,) = look_up([shard], exchange, [classes])
+    vectors, (rows,) = look_up([shard], exchange, [classes], padding)
     if check is None:
         head.later_checks.add_to_step(everyone.table, everyone.test)
     else:

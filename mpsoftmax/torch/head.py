@@ -23,6 +23,7 @@ from mpsoftmax.core.options import Options
 from mpsoftmax.core.scores import RowScores
 from mpsoftmax.core.team import raise_on_all_ranks, require_same
 from mpsoftmax.engines.choice import engine_name
+from mpsoftmax.torch import ranking
 from mpsoftmax.torch.distributed.collectives import ranks_of
 from mpsoftmax.torch.distributed.placement import refuse_dtensor
 from mpsoftmax.torch.saving import migrations, state_dicts
@@ -198,9 +199,21 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         return RowScores(target, others, highest.detach())
 
     @torch.compiler.disable
-    def predict(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
-        """The `k` best classes of each row and their logits, without the margin."""
-        return self._caller.predict(embeddings, k)
+    def predict(
+        self, embeddings: Tensor, k: int = 1, exclude: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The `k` best classes of each row and their logits, without the margin.
+
+        `exclude` is (..., E) classes that a row may not get, padded with -1.
+        """
+        return ranking.best_classes(self._state, self._caller, embeddings, k, exclude)
+
+    @torch.compiler.disable
+    def label_rank(
+        self, embeddings: Tensor, labels: Tensor, exclude: Tensor | None = None
+    ) -> Tensor:
+        """How many other classes, those in `exclude` aside, score higher than each row's label."""
+        return ranking.label_ranks(self._state, self._caller, embeddings, labels, exclude)
 
     def get_weight(self) -> np.ndarray:
         """The whole (C, D) matrix, or (C, K, D) with sub-centres, on the host."""

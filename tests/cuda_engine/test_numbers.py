@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from mpsoftmax.core.sampling import draw_sample, local_rows
 from tests.gluon.harness import backward, joined, make_head, mx, run, split
+from tests.gluon.test_ranking import check_ranking
 from tests.reference import (
     MORE_SETTINGS,
     SETTINGS,
@@ -151,6 +152,12 @@ def test_predict_is_float32_whatever_the_products_type(devices, short_blocks):
     expected = problem.x.astype("f8") @ problem.weight.T + problem.bias
     np.testing.assert_array_equal(classes, np.argsort(-expected)[:, :5])
     assert_close(logits, -np.sort(-expected)[:, :5])
+
+
+@pytest.mark.parametrize("name", ["bias-smoothed-ignored", "centers"])
+def test_ranking(name, devices, short_blocks):
+    options = {key: value for key, value in COVERED[name].items() if key != "label_smoothing"}
+    check_ranking(devices(2), 70, options, engine="cuda")
 
 
 def test_predict_scores_a_class_by_its_closest_center(devices, short_blocks):

@@ -106,8 +106,11 @@ def one_process_writes_its_weights_before_the_step(place):
 
 
 def predictions(place):
-    model, (x, _, sizes) = place.model(), place.part(*batch(0))
-    found = model.head.predict(model.embed(x, sizes), k=6)
+    model, (x, y, sizes) = place.model(), place.part(*batch(0))
+    xs, ys = model.embed(x, sizes), np.split(y, np.cumsum(sizes)[:-1])
+    exclude = [(labels[:, None] + np.arange(1, 6)) % CLASSES for labels in ys]
+    found = [*model.head.predict(xs, k=6), *model.head.predict(xs, 6, exclude)]
+    found.append(model.head.label_rank(xs, ys, exclude))
     return {
         "parts": [np.concatenate([a.asnumpy() for a in arrays]) for arrays in found],
         "whole": [],

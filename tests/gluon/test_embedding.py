@@ -70,3 +70,13 @@ def test_a_bad_token_is_named():
     head = make_head(make_problem(4, 9, 4), mx.cpu(), ignore_index=-100)
     with pytest.raises(ValueError, match="token -100 in row 1"):
         ShardedEmbedding(head)(mx.nd.array([3, -100]))
+
+
+def test_the_padding_index_gets_no_gradient():
+    problem, ctx, tokens = make_problem(6, 20, 16), cpus(2), np.array([0, 12, 5, 12])
+    head = make_head(problem, ctx)
+    with mx.autograd.record():
+        vectors = ShardedEmbedding(head, padding_idx=12)(split(tokens, ctx))
+    mx.autograd.backward(vectors)
+    np.testing.assert_array_equal(joined(vectors), problem.weight[tokens])
+    np.testing.assert_array_equal(stored_gradient(head)[:, 0], np.isin(range(20), [0, 5]))

@@ -80,6 +80,14 @@ def test_predict_on_a_shard_past_the_limit_of_topk(k):
     assert classes.asnumpy().shape == scores.asnumpy().shape == (1024, k)
 
 
+def test_ranking_with_exclusions():
+    ctx = gpus(2)
+    head, (xs, ys) = make_head(ctx, use_bias=True), make_batch(ctx)
+    exclude = [y.reshape((-1, 1)) for y in ys]
+    for parts in (head.label_rank(xs, ys, exclude), *head.predict(xs, 2, exclude)):
+        assert [len(part.asnumpy()) for part in parts] == [ROWS, ROWS]
+
+
 @pytest.mark.parametrize("optimizer", ["adam", "adagrad", "lamb", "lars"])
 def test_tied_embeddings_with_other_optimizers(optimizer, calls):
     ctx = gpus(8)

@@ -17,6 +17,7 @@ from mpsoftmax.torch import head as head_module
 from mpsoftmax.torch.distributed import collectives
 from mpsoftmax.torch.step import call, device_checks
 from tests import fake_graphs
+from tests.ranking import RANKED, ranked
 from tests.reference import (
     MORE_SETTINGS,
     SETTINGS,
@@ -174,6 +175,18 @@ def sampling_and_prediction(engine, sizes):
     assert_close(loss, dense_losses(x.double(), y, weight.double(), rows=rows, **ARCFACE).mean())
 
 
+def ranking(engine, sizes):
+    case, mine = ranked(sum(sizes), 50, **RANKED["capped"]), my_rows(sizes)
+    head = make_head(case.problem, engine=engine, **RANKED["capped"])
+    x, y, exclude = (on_device(a[mine]) for a in (*case.problem[:2], case.exclude))
+    # Each rank pads to its own width.
+    exclude = torch.nn.functional.pad(exclude, (0, mine.start), value=-1)
+    assert head.label_rank(x, y, exclude).tolist() == case.ranks[mine].tolist()
+    case.check_best(*(a.cpu().numpy() for a in head.predict(x, 48, exclude)), mine)
+    with pytest.raises(ValueError, match="exclude has 50"):
+        head.label_rank(x, y, exclude.fill_(50) if mine.stop == sum(sizes) else None)
+
+
 def tied_embedding(engine, sizes):
     problem, mine = make_problem(sum(sizes), 29, 16), my_rows(sizes)
     head, tokens = make_head(problem, engine=engine), np.roll(problem.y, 1)
@@ -251,6 +264,7 @@ def main(rank, size, backend, engine, folder):
         trunk_and_head_equal_the_dense_model(engine, unequal, "mean", "magface", True)
         steps_replay_as_graphs_between_the_collectives(engine, equal, "sum", fixed=False)
     sampling_and_prediction(engine, unequal)
+    ranking(engine, unequal)
     tied_embedding(engine, unequal)
     bad_input_on_one_rank_raises_on_all(engine)
     weights_move_between_rank_counts(folder)

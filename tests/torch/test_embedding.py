@@ -29,6 +29,21 @@ def test_tied_weights_get_both_gradients(name, engine, late, short_blocks):
     assert_close(problem.weight - head.get_weight(), weight.grad)
 
 
+@pytest.mark.parametrize("late", [False, True], ids=["stored", "late"])
+def test_the_padding_index_is_that_of_pytorchs_embedding(late):
+    problem, tokens = make_problem(6, 20, 16), on_device([0, 19, 5, 19])
+    head, weight = make_head(problem), on_device(problem.weight, requires_grad=True)
+    optimizer = ShardSGD(head, 1.0) if late else torch.optim.SGD(head.parameters(), 1.0)
+    found = ShardedEmbedding(head, padding_idx=-1)(tokens)
+    expected = torch.nn.functional.embedding(tokens, weight, padding_idx=-1)
+    assert torch.equal(found, expected)
+    (found.square() + expected.square()).sum().backward()
+    optimizer.step()
+    assert_close(problem.weight - head.get_weight(), weight.grad)
+    with pytest.raises(ValueError, match="padding_idx is 20"):
+        ShardedEmbedding(head, padding_idx=20)
+
+
 @pytest.mark.parametrize("equal", [False, True], ids=["random", "equal"])
 def test_a_large_backward_pass_is_exact_and_repeats_bit_for_bit(equal):
     torch.manual_seed(0)

@@ -12,9 +12,9 @@ from typing import Any, cast
 import numpy as np
 
 from mpsoftmax.core.budget import MemoryBudget
-from mpsoftmax.core.engine import BlockGradients, FusedMargin, Update
+from mpsoftmax.core.engine import BlockGradients, BlockLogits, FusedMargin, Update
 from mpsoftmax.core.ops import Array
-from mpsoftmax.core.partition import as_slice
+from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, Sums
 from mpsoftmax.engines.cuda.batch import batch_of, prepare_batch
 from mpsoftmax.engines.cuda.blocks import BlockWork, cut_into_blocks, padded
@@ -136,15 +136,19 @@ class CudaEngine:
                 gradient.square(product, role, squares[number])
         return squares.sum()
 
-    def logits(self, forward: ForwardPass) -> Iterator[tuple[range, Array]]:
+    def logits(self, forward: ForwardPass, rows: np.ndarray | None = None) -> BlockLogits:
         operand = batch_of(forward).operand
         assert forward.dtype == "float32", "float16 logits would tie"
+        if rows is not None:
+            forward = forward.shallow_copy()
+            forward.batch = cast(Any, batch_of(forward)._replace(sample=self._ops.integers(rows)))
+            forward.blocks = blocks_of(range(len(rows)), len(forward.blocks[0]))
         for block in forward.blocks:
-            rows = self._work.class_rows(forward, block)
+            classes, biases = self._work.class_rows(forward, block)
             logits = self._work.buffer("exponentials", (len(block), len(operand)))
-            self._ops.matmul(rows.operand[: len(block)], operand, logits, flip="b")
-            if rows.biases is not None:
-                logits += rows.biases[: len(block)].reshape((-1, 1))
+            self._ops.matmul(classes[: len(block)], operand, logits, flip="b")
+            if biases is not None:
+                logits += biases[: len(block)].reshape((-1, 1))
             if (centers := forward.options.sub_centers) > 1:
                 logits = logits.reshape((-1, centers, len(operand))).max(axis=1)
             yield block, logits

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from mpsoftmax.core.budget import Layout, Lease, MemoryBudget
-from mpsoftmax.core.engine import BlockGradients, FusedMargin
+from mpsoftmax.core.engine import BlockGradients, BlockLogits, FusedMargin
 from mpsoftmax.core.options import ITEM_BYTES, Options, dtype_name
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, ShardBatch, Sums
@@ -113,9 +114,9 @@ class TritonEngine(BlockwiseEngine):
             return self.matrix(rows, columns, dtype)
         return self.ops.empty((rows + exponentials.NORM_PADDING, 1))[:rows]
 
-    def logits(self, forward: ForwardPass) -> Iterator[tuple[range, Tensor]]:
+    def logits(self, forward: ForwardPass, rows: np.ndarray | None = None) -> BlockLogits:
         forward.raw_rows = False
-        return super().logits(forward)
+        return super().logits(forward, rows)
 
     def exponentials(
         self, forward: ForwardPass, block: range, rows: Tensor, out: Tensor, space: Workspace

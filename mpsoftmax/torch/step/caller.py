@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mpsoftmax.core.predict import checked_k, predict
 from mpsoftmax.torch.distributed.placement import Placement
 from mpsoftmax.torch.gradient import mark_as_shard
 from mpsoftmax.torch.state import HeadState
@@ -110,24 +109,3 @@ class Caller:
             return sampling.next_key()
         sampling.calls += 1
         return None
-
-    @torch.no_grad()
-    def predict(self, embeddings: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        head, options, parameters = self._head, self._head.options, self._head.parameters
-
-        def describe() -> inputs.LocalBatch:
-            rows = inputs.check_embeddings(embeddings, options, parameters[0].device)
-            return inputs.LocalBatch(rows, mode=-checked_k(k, options))
-
-        sizes, shard = (
-            self.start_agreeing(describe, capturing=False)().sizes,
-            head.shard(parameters),
-        )
-        x, shape = embeddings.reshape(-1, options.width).float(), (*embeddings.shape[:-1], k)
-        if not any(sizes):
-            return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape)
-        dtype = inputs.product_dtype(embeddings, options)
-        with head.ranks.failures, torch.autocast(x.device.type, enabled=False):
-            exchange = head.ranks.exchange(shard.ops, sizes)
-            classes, scores = predict([shard], exchange, options, x, k, dtype)
-        return classes.reshape(shape), scores.reshape(shape)
