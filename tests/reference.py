@@ -174,21 +174,35 @@ def dense_logits(
     return logits, y.masked_fill(ignored, 0), ignored
 
 
-def dense_scores(x, y, *weights, interclass_threshold=None, label_smoothing=0, **options):
+def log_weights(y, weight, shards, rows=None, margin=None, ignore_index=None, **_):
+    """Without a margin, the drawn `rows` of each equal shard stand for all that no label names."""
+    if rows is None or margin is not None:
+        return weight.new_zeros(())
+    classes, rows = np.arange(len(weight)), np.sort(rows)
+    free = ~np.isin(classes, [label for label in y.tolist() if label != ignore_index])
+    shard = classes * shards // len(weight)
+    pool, drawn = (np.bincount(shard[some], free[some], shards) for some in (classes, rows))
+    return weight.new_tensor(np.where(free, (pool / drawn.clip(1))[shard], 1)[rows]).log()
+
+
+def dense_scores(x, y, *weights, interclass_threshold=None, label_smoothing=0, shards=1, **options):
     """`head.scores` as three tensors, with the documented values for ignored rows."""
+    offsets = log_weights(y, weights[0], shards, **options)
     logits, y, ignored = dense_logits(x, y, *weights, **options)
     target, rest = logits.gather(1, y[:, None])[:, 0], logits.scatter(1, y[:, None], -math.inf)
     highest = rest.amax(1).detach()
     if interclass_threshold is not None:
         rest = rest.masked_fill(rest / options["margin"].scale > interclass_threshold, 0)
-    values = (target, 0), (rest.logsumexp(1), -1e30), (highest, 0)
+    values = (target, 0), ((rest + offsets).logsumexp(1), -1e30), (highest, 0)
     return [value.masked_fill(ignored, blank) for value, blank in values]
 
 
 def dense_losses(
-    x, y, *weights, label_smoothing=0.0, statistics=None, interclass_threshold=None, **options
-):
+    x, y, *weights, label_smoothing=0.0, statistics=None, interclass_threshold=None, shards=1,
+    **options
+):  # fmt: skip
     """Per-sample losses from torch tensors. `statistics` are a margin's, after this batch."""
+    offsets = log_weights(y, weights[0], shards, **options)
     logits, y, ignored = dense_logits(x, y, *weights, **options)
     if (margin := options.get("margin")) is not None:
         cosines = logits / margin.scale
@@ -203,6 +217,7 @@ def dense_losses(
         logits = margin.scale * cosines.scatter(1, y[:, None], target[:, None].to(logits.dtype))
     y = y.masked_fill(ignored, -100)
     losses = functional.cross_entropy(logits, y, reduction="none", label_smoothing=label_smoothing)
+    losses = losses + ((logits + offsets).logsumexp(1) - logits.logsumexp(1)) * ~ignored
     if isinstance(margin, MagFace):
         losses = losses + margin.regularizer * magface_parts(x, margin)[1] * ~ignored
     return losses

@@ -127,6 +127,11 @@ class Options:
         return 1.0 if self.margin is None else self.margin.scale
 
     @property
+    def weighs_samples(self) -> bool:
+        """Whether a drawn class stands for those left out. Margins keep Partial FC's rule."""
+        return self.margin is None
+
+    @property
     def unit_weights(self) -> bool:
         return self.margin is not None
 

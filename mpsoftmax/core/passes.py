@@ -108,6 +108,12 @@ class ForwardPass:
             return None
         return self.sample.in_use[as_slice(block)]
 
+    def log_weights(self, block: range) -> Array:
+        """The block's part of `Sample.log_weights`, or None."""
+        if self.sample is None or self.sample.log_weights is None:
+            return None
+        return self.sample.log_weights[as_slice(block)]
+
     def rows_of(self, ops: Ops, array: Array, block: range, out: Array = None) -> Array:
         """A block's rows of the weight or the bias: a view, or a copy when sampling."""
         if self.sample is None:

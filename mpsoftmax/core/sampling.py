@@ -22,6 +22,9 @@ class Sample:
     in_use: Array | None
     # Each label's place in `rows`, or -1 if another shard owns it.
     targets: Index
+    # The logarithm of how many classes each row stands for, or None for one each. It is added to
+    # the row's logits after any cap, so that the sum of the exponentials is unbiased.
+    log_weights: Array | None = None
 
     def with_centers(self, ops: Ops, centers: int) -> Sample:
         """The same sample of classes, as rows of a weight that has `centers` for each."""
@@ -42,11 +45,14 @@ def local_rows(ops: Ops, labels: Index, classes: range, ignored: int | None = No
     return ops.xp.where(rows < len(classes), rows.clip(-1), -1)
 
 
-def draw_sample(ops: Ops, targets: Index, classes: range, rate: float, key: Index) -> Sample:
+def draw_sample(
+    ops: Ops, targets: Index, classes: range, rate: float, key: Index, weighted: bool = False
+) -> Sample:
     """Sample a shard, given each label's row in it or -1.
 
     The other rows are cut into as many equal runs as negatives are wanted, from a random start,
-    and one is drawn from each run. So none repeats, and all are equally likely.
+    and one is drawn from each run. So none repeats, and all are equally likely. If
+    `weighted`, each counts for the inverse of that chance.
     """
     xp, batch, size = ops.xp, targets.shape[0], len(classes)
     quota = max(1, int(rate * size))
@@ -70,10 +76,13 @@ def draw_sample(ops: Ops, targets: Index, classes: range, rate: float, key: Inde
     rows = xp.where(run < 0, positives[places.clip(0, batch - 1)], negatives)
 
     targets = xp.where(targets < 0, -1, xp.searchsorted(positives, targets))
+    log_weights = None
+    if weighted:
+        log_weights = ops.log(ops.floats(xp.where(run < 0, wanted, pool) / wanted))
     if places.shape[0] == quota:
-        return Sample(rows, None, targets)
+        return Sample(rows, None, targets, log_weights)
     in_use = places < count.clip(quota)
-    return Sample(xp.where(in_use, rows, rows[:1]), ops.floats(in_use), targets)
+    return Sample(xp.where(in_use, rows, rows[:1]), ops.floats(in_use), targets, log_weights)
 
 
 def _scramble(counters: Index) -> Index:

@@ -71,7 +71,8 @@ class BlockwiseEngine(ABC):
         options, classes, centers = forward.options, forward.classes, forward.options.sub_centers
         if key is not None:
             rows = local_rows(self.ops, labels, classes, options.ignore_index)
-            sample = draw_sample(self.ops, rows, classes, options.sample_rate, key)
+            rate, weighted = options.sample_rate, options.weighs_samples
+            sample = draw_sample(self.ops, rows, classes, rate, key, weighted)
             forward.sample = sample.with_centers(self.ops, centers)
         size = (forward.weight if forward.sample is None else forward.sample.rows).shape[0]
         block_size = self.block_size(embeddings.shape[0], options, forward.dtype)

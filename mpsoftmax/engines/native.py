@@ -77,6 +77,8 @@ class NativeEngine(BlockwiseEngine):
         ops.hide(logits, (forward.targets - block.start) // centers)
         highest = ops.column_max(logits) if forward.finds_highest else None
         logits, slopes = _logit_function(ops, forward, logits)
+        if (log_weights := forward.log_weights(block)) is not None:
+            logits += log_weights.reshape((-1, 1))
         if forward.shifted:
             shift = ops.clip(ops.column_max(logits), FLOOR, math.inf) - forward.peak
             if (least := forward.shifts.get(block)) is not None:

@@ -186,7 +186,7 @@ def test_draws_the_native_engines_sample(devices, batch, classes, rate, key):
 
 
 @pytest.mark.parametrize("name", ["arcface", "bias-smoothed-ignored"])
-def test_a_sampled_step_is_the_dense_step_over_its_sample(name, short_blocks):
+def test_a_sampled_step_is_the_dense_step_over_its_sample(name, devices, short_blocks):
     options = COVERED[name]
     problem = make_problem(9, 120, 16, **options)
     found = run(problem, 2, engine="cuda", sample_rate=0.4, seed=3, **options)
@@ -194,4 +194,16 @@ def test_a_sampled_step_is_the_dense_step_over_its_sample(name, short_blocks):
     native = run(problem, 2, engine="native", sample_rate=0.4, seed=3, **options)
     np.testing.assert_array_equal(moved, np.flatnonzero(native.weight.any(1)))
     assert 40 <= len(moved) <= 48
-    assert_close(found, Outcome(*dense(problem, rows=moved, **options)))
+    assert_close(found, Outcome(*dense(problem, rows=moved, shards=len(devices(2)), **options)))
+
+
+@pytest.mark.parametrize("name", ["bias", pytest.param("capped", marks=pytest.mark.slow)])
+def test_a_samples_weights_count_in_others_alone(name, devices, short_blocks):
+    problem, ctx = make_problem(9, 120, 16, **COVERED[name]), devices(2)
+    found = []
+    for engine in ("cuda", "native"):
+        head = make_head(problem, ctx, engine=engine, sample_rate=0.4, seed=3, **COVERED[name])
+        with mx.autograd.train_mode():
+            scores = head.scores(split(problem.x, ctx), split(problem.y, ctx))
+        found.append([joined(parts) for parts in zip(*scores)])
+    np.testing.assert_allclose(*found, rtol=1e-4, atol=1e-5)

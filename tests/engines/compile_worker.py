@@ -24,7 +24,7 @@ def shared_bytes(capability, dtype, element, centers=1):
             name: f"tensordesc<{element}{tile}>" if descriptors else f"*{element}"
             for name, tile in tiles.items()
         },
-        "arrays": exponentials._Arrays(*["*fp32"] * 5, "*i64", "*fp32", "fp32"),
+        "arrays": exponentials._Arrays(*["*fp32"] * 6, "*i64", "*fp32", "fp32"),
         **dict.fromkeys(("batch", "count", "first_row", "out_stride"), "i32"),
         "K": "constexpr",
     }

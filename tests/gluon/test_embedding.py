@@ -21,7 +21,7 @@ from tests.reference import SETTINGS, assert_close, dense_losses, make_problem
 @pytest.mark.parametrize(("name", "sample_rate"), [("bias", 1), ("arcface", 1), ("plain", 0.4)])
 def test_tied_weights_get_both_gradients(name, sample_rate, engine, samples, short_blocks):
     problem, ctx, options = (
-        make_problem(12, 40, 16, **SETTINGS[name]),
+        make_problem(12, 42, 16, **SETTINGS[name]),
         cpus(3),
         dict(SETTINGS[name]),
     )
@@ -38,7 +38,7 @@ def test_tied_weights_get_both_gradients(name, sample_rate, engine, samples, sho
     weight = torch.tensor(problem.weight).double().requires_grad_()
     bias = torch.tensor(problem.bias).double() if options.pop("bias", False) else None
     if sample_rate < 1:
-        options["rows"] = np.concatenate(samples)
+        options |= {"rows": np.concatenate(samples), "shards": 3}
     dense_losses(
         weight[tokens.ravel()] * 2, torch.tensor(problem.y), weight, bias, **options
     ).sum().backward()

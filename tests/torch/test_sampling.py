@@ -3,7 +3,15 @@ import pytest
 import torch
 
 from mpsoftmax.torch import ShardAdamW, ShardSGD
-from tests.reference import SETTINGS, assert_close, dense, dense_losses, make_problem
+from tests.reference import (
+    MORE_SETTINGS,
+    SETTINGS,
+    assert_close,
+    dense,
+    dense_losses,
+    dense_scores,
+    make_problem,
+)
 from tests.torch.harness import ENGINES, backward, make_head, on_device
 
 
@@ -62,6 +70,32 @@ def test_other_rows_are_never_read(kind, engine, samples):
     assert all(result.isfinite().all() for result in backward(head, problem))
     optimizer.step()
     assert np.flatnonzero(np.isnan(head.get_weight()).any(1)).tolist() == unread.tolist()
+
+
+def test_without_a_margin_the_sampled_denominator_is_unbiased():
+    problem = make_problem(9, 200, 16, bias=True)
+    # The batch's classes are the likeliest, as popular ones are.
+    problem.bias[problem.y] += 2
+    head = make_head(problem, sample_rate=0.2, bias=True, seed=0)
+    x, y = on_device(problem.x * 0.2), on_device(problem.y)
+    with torch.no_grad():
+        mean = sum(head.scores(x, y).others.exp() for _ in range(200)) / 200
+        assert_close(mean, head.eval().scores(x, y).others.exp(), 0.05)
+
+
+@pytest.mark.parametrize("name", ["bias", "capped"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_samples_weights_count_in_others_alone(engine, name, samples, tiling):
+    options = dict((SETTINGS | MORE_SETTINGS)[name])
+    problem = make_problem(9, 900, 16, **options)
+    problem = problem._replace(x=problem.x.round(), weight=(problem.weight * 16).round() / 16)
+    head = make_head(problem, engine=engine, sample_rate=0.4, compute_dtype="float16", **options)
+    scores, _ = head.scores(on_device(problem.x), on_device(problem.y)), options.pop("bias")
+    x, y, weight, bias = map(torch.tensor, problem[:4])
+    expected = dense_scores(
+        x.double(), y, weight.double(), bias.double(), rows=samples[0], **options
+    )
+    torch.testing.assert_close([a.double().cpu() for a in scores], expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

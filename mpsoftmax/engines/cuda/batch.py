@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 from typing import NamedTuple, cast
 
@@ -11,6 +12,13 @@ from mpsoftmax.core.ops import Array
 from mpsoftmax.core.passes import ForwardPass
 from mpsoftmax.core.sampling import Sample, local_rows
 from mpsoftmax.engines.cuda.launch import Constants, KernelOps, Launcher, thread_each, warp_each
+
+
+class Drawn(NamedTuple):
+    """`Sample.log_weights`, which is 0 before one place of the sample and constant from there."""
+
+    first: int
+    log_weight: float
 
 
 class KernelBatch(NamedTuple):
@@ -23,6 +31,7 @@ class KernelBatch(NamedTuple):
     report: Array  # (B, 3 or 4) the shard's report without smoothing, which the scan completes
     label_lists: Array  # (6, B) int32: `Labels` in common.cuh
     sample: Array  # the sampled rows as int32, or None
+    drawn: Drawn | None = None
 
     @property
     def owned(self) -> Array:
@@ -55,10 +64,13 @@ def prepare_batch(
     ops, constants, (size, width) = launch.ops, Constants.of(forward), embeddings.shape
     rows = local_rows(ops, labels, forward.classes, forward.options.ignore_index)
     lists, positive_count = _label_lists(rows, sampled=key is not None)
-    label_lists, sample = ops.integers(lists), None
+    label_lists, sample, drawn = ops.integers(lists), None, None
     if key is not None:
-        drawn = _draw_sample(launch, forward, label_lists, positive_count, key)
-        sample = DeviceSample(ops, drawn, (lists[1] * constants.centers).clip(-1))
+        chosen = _draw_sample(launch, forward, label_lists, positive_count, key)
+        sample = DeviceSample(ops, chosen, (lists[1] * constants.centers).clip(-1))
+        if forward.options.weighs_samples:
+            pool, wanted = len(forward.classes) - positive_count, len(chosen) - positive_count
+            drawn = Drawn(positive_count, math.log(pool / wanted) if wanted else 0.0)
     report_columns = 3 + forward.finds_highest
     outputs = (
         ops.empty((size, width)),
@@ -70,7 +82,7 @@ def prepare_batch(
     inputs = (ops.widen(embeddings), forward.weight, forward.bias, label_lists)
     numbers = (size, report_columns, forward.options.scale)
     launch("prepare_batch", constants, warp_each(size), *inputs, *outputs, *numbers)
-    return KernelBatch(*outputs, label_lists, sample and sample.device_rows), sample
+    return KernelBatch(*outputs, label_lists, sample and sample.device_rows, drawn), sample
 
 
 def _label_lists(rows: np.ndarray, *, sampled: bool) -> tuple[np.ndarray, int]:

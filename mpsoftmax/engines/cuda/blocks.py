@@ -9,7 +9,7 @@ from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import ITEM_BYTES
 from mpsoftmax.core.partition import blocks_of
 from mpsoftmax.core.passes import ForwardPass
-from mpsoftmax.engines.cuda.batch import batch_of
+from mpsoftmax.engines.cuda.batch import Drawn, batch_of
 from mpsoftmax.engines.cuda.launch import (
     WARP,
     Constants,
@@ -94,5 +94,7 @@ class BlockWork:
         grid = Grid(size, min(ROW_THREADS, round_up(math.ceil(count / 32), WARP)))
         arrays = (out, rows.biases, forward.curriculum, batch.label_lists, scores)
         numbers = (block.start, len(block), count, logit_function(forward)[1])
-        self.launch("exponentials", Constants.of(forward), grid, *arrays, *numbers)
+        constants = Constants.of(forward)._replace(weighted=batch.drawn is not None)
+        drawn = batch.drawn or Drawn(0, 0.0)
+        self.launch("exponentials", constants, grid, *arrays, *numbers, *drawn)
         return out, scores

@@ -60,6 +60,7 @@ class Constants(NamedTuple):
     smoothing: bool = False
     logit_function: int = 0  # see `logit_function`
     centers: int = 1
+    weighted: bool = False  # whether a sample's drawn classes stand for those left out
     of_bias: bool = False  # whether a gradient kernel works on the bias, or on the weight
 
     @classmethod

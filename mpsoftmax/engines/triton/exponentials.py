@@ -88,6 +88,7 @@ class _Arrays(NamedTuple):
     shifts: Tensor | None
     maxima: Tensor | None
     offsets: Tensor | None
+    log_weights: Tensor | None
     inverse_norms: Tensor | None
     targets: Tensor
     curriculum: Tensor | None
@@ -197,6 +198,9 @@ def _finish(
     if arrays.maxima is not None:
         tl.store(arrays.maxima + slots, tl.max(logits, 1), real)
     logits, slopes = apply_function(logits, arrays, rows, real, K.function)
+    if arrays.log_weights is not None:
+        classes = first + tl.arange(0, logits.shape[1])
+        logits += tl.load(arrays.log_weights + classes, classes < count, 0.0)[None, :]
     if arrays.shifts is not None:
         shift = tl.maximum(tl.max(logits, 1), _FLOOR) - K.peak
         if K.shift_step > 0:
@@ -294,6 +298,7 @@ def exponentials(
     constants = _Constants(tiling, x.shape[1], x.stride(0), forward.peak, step, centers, function)
     inputs = (
         offsets,
+        forward.log_weights(block),
         forward.inverse_norms.get(block) if forward.raw_rows else None,
         forward.targets,
     )

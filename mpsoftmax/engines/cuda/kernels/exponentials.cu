@@ -77,14 +77,19 @@ struct Logits {
 };
 
 // `block_scores` gets each row's log-sum-exp within the block, and its highest unchanged logit.
+// With WEIGHTED, the logits of a sample's places from `first_drawn` on gain `log_weight`.
 extern "C" __global__ void __launch_bounds__(1024) exponentials(
     operand_t* block, const float* biases, const float* curriculum, const int* label_lists,
-    float* block_scores, int first, int count, int padded_count, float limit
+    float* block_scores, int first, int count, int padded_count, float limit, int first_drawn,
+    float log_weight
 ) {
     const int row = blockIdx.x, batch = gridDim.x, step = blockDim.x * N;
     const int target = Labels(label_lists, batch).places[row] - first / CENTERS;
     Logits logits = {block + int64_t(row) * padded_count, biases, target, count / CENTERS};
     const LogitFunction function = {limit, curriculum + 2 * row};
+    const auto weigh = [&](float& logit, int place) {
+        if (WEIGHTED && first + place >= first_drawn) logit += log_weight;
+    };
 
     // Each thread's total is relative to its own `top` so far.
     float top = FLOOR, highest = FLOOR, total = 0;
@@ -94,8 +99,9 @@ extern "C" __global__ void __launch_bounds__(1024) exponentials(
         auto values = logits.read(place);
         float new_top = top;
         for (int i = 0; i < N; ++i) {
-            if (LOGIT_FUNCTION) highest = fmaxf(highest, values.at[i]);
+            if (LOGIT_FUNCTION || WEIGHTED) highest = fmaxf(highest, values.at[i]);
             function(values.at[i]);
+            weigh(values.at[i], place + i);
             new_top = fmaxf(new_top, values.at[i]);
         }
         total *= __expf(top - new_top);
@@ -103,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(1024) exponentials(
         top = new_top;
     }
     const float shift = over_threads(Max(), top);
-    highest = LOGIT_FUNCTION ? over_threads(Max(), highest) : shift;
+    highest = LOGIT_FUNCTION || WEIGHTED ? over_threads(Max(), highest) : shift;
     total = over_threads(Sum(), total * __expf(top - shift));
     // A row may have nothing but its target in this block.
     const float factor = total == 0 ? 0.0f : ROW_TOTAL / total;
@@ -114,6 +120,7 @@ extern "C" __global__ void __launch_bounds__(1024) exponentials(
         auto values = logits.read(place);
         for (int i = 0; i < N; ++i) {
             const float slope = function(values.at[i]);
+            weigh(values.at[i], place + i);
             values.at[i] = __expf(values.at[i] - shift) * factor * slope;
         }
         logits.write(place, values);
