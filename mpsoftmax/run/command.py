@@ -47,7 +47,7 @@ def run(
     `resolve` may complete or refuse the config before the devices are chosen.
     """
     with _output_to_the_log(), _sharing_failures():
-        request = _request(args, schema, default_config)
+        request = read_request(args, schema, default_config)
         request = request._replace(config=resolve(request.config))
         devices = choose_devices(request.config, request.config.cpu_will_do)
         if devices.rank == 0:
@@ -96,7 +96,7 @@ def _sharing_failures() -> AbstractContextManager[Any]:
     return mpi.aborting_on_error() if under_mpiexec() else nullcontext()
 
 
-def _request(args: argparse.Namespace, schema: type, default_config: str) -> Request:
+def read_request(args: argparse.Namespace, schema: type, default_config: str) -> Request:
     file = settings.find_config(args.config or default_config)
     config = settings.load(schema, file, args)
     if args.resume is None:

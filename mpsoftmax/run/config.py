@@ -83,6 +83,10 @@ class RunConfig:
         """
         return self
 
+    def logs(self, step: int) -> bool:
+        """Whether a step, counted from 1, is sure to get a line of metrics."""
+        return step == 1 or step % self.log_every == 0
+
     def rates(self, step: int, lr: float) -> tuple[float, float]:
         """The trunk's and the head's, in a step, counted from 0, whose scheduled rate is `lr`."""
         return lr, lr

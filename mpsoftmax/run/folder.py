@@ -96,12 +96,18 @@ def _checkpoint_files(step: Path) -> list[Path]:
     return [*plain, *itertools.chain(*stored)]
 
 
+def saved_files(folder: Path) -> list[Path]:
+    """Those of the run's checkpoints and models, which later ones replace."""
+    in_steps = (file for step in _matching(folder, _STEPS) for file in _checkpoint_files(step))
+    models = (file for model in _matching(folder, (BEST, LAST)) for file in _model_files(model))
+    return [*in_steps, *models]
+
+
 def check_inputs_stay(folder: Path, inputs: Iterable[Path]) -> None:
     """Raises if a new run in `folder` would remove a file that it starts from."""
-    in_steps = (file for step in _matching(folder, _STEPS) for file in _checkpoint_files(step))
     # A run's own config comes back with the same keys. A user's would lose its comments.
     replaced = [path for path in _own(folder) if path != folder / CONFIG or not _is_run(folder)]
-    files.refuse_own_input(inputs, [*replaced, *in_steps], "choose another --output")
+    files.refuse_own_input(inputs, [*replaced, *saved_files(folder)], "choose another --output")
 
 
 def check_nothing_saved(folder: Path) -> None:

@@ -59,6 +59,8 @@ class GluonLearner:
         # Recurrent state: for each context, an array with its rows of the batch on axis 0.
         self.carried: dict[str, list[Any]] = {}
         self._steps, self._loss_scale = 0, LossScale()
+        # In a step that is logged: by name, what gives each figure once the step is done.
+        self.figures: dict[str, Callable[[], float]] | None = None
         self._unfinished: Callable[[], Outcome] | None = None
         if config.deterministic:
             os.environ.update(MXNET_CUDNN_AUTOTUNE_DEFAULT="0", MXNET_ENFORCE_DETERMINISM="1")
@@ -114,6 +116,8 @@ class GluonLearner:
             mx.random.seed(step_seed(self._config.seed, self._steps, self._devices.rank))
         rates = self._config.rates(self._steps, lr)
         self._steps += 1
+        logs = self._config.logs(self._steps)
+        self.figures = figures = {"gradient_norm": lambda: self._trainer.norm} if logs else None
         losses, samples, trainer = [], sum(map(self.samples, batches)), self._trainer
         scale = self._loss_scale.factor
         trainer.remember_statistics()
@@ -133,7 +137,9 @@ class GluonLearner:
             loss = update() / samples
             sent.clear()  # Only now are the devices sure to be done with the host's memory.
             self._end_step(skipped=trainer.skipped is not None)
-            return Outcome(loss, trainer.skipped)
+            return Outcome(
+                loss, trainer.skipped, {n: read() for n, read in (figures or {}).items()}
+            )
 
         self._unfinished = outcome
         return outcome

@@ -15,6 +15,7 @@ class JobTrainer(ShardedTrainer):
 
     def __init__(self, blocks: Sequence[Any], optimizer: Any, *, resident: bool) -> None:
         self._resident = resident
+        self.norm = math.nan  # Of the last update's mean gradient, before it was clipped.
         super().__init__(blocks, optimizer, skip_nonfinite=True)
         assert self._monitor is not None
         self.remember_statistics = self._monitor.remember_statistics
@@ -52,6 +53,7 @@ class JobTrainer(ShardedTrainer):
             holders = self._trainable_holders()
             if self.skipped is None:
                 norm = math.sqrt(sums[Stage.TRUNK_GRADIENT] + of_head)
+                self.norm = norm / batch_size
                 factor = 1 if max_norm is None else min(max_norm * batch_size / (norm + 1e-8), 1)
                 self._optimizer.rescale_grad = factor / batch_size
                 self.set_learning_rate(rates[0])

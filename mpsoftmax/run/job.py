@@ -16,6 +16,7 @@ class Outcome(NamedTuple):
 
     loss: float
     skipped: str | None
+    figures: Mapping[str, float] = {}  # For the log, in the steps that `RunConfig.logs`.
 
 
 class Learner(Protocol):

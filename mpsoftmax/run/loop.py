@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -15,6 +15,7 @@ from mpsoftmax.run.files import write_text
 from mpsoftmax.run.job import Job, Outcome, describe_scores
 from mpsoftmax.run.metrics import Metrics
 from mpsoftmax.run.signals import Stopped, StopRequest, handling
+from mpsoftmax.run.space import memory_used
 
 PLOT_SECONDS = 30
 
@@ -37,6 +38,7 @@ class _Loop:
         self.started = started - self.progress.seconds
         self.leads = devices.rank == 0
         self.metrics: Metrics | None = None
+        self.figures: Mapping[str, float] = {}  # Of the last step that was read.
         self.plotted = -float("inf")
         # Steps whose outcome has not been read. One stays queued, so the devices never idle.
         self.queued: list[tuple[int, Callable[[], Outcome]]] = []
@@ -90,7 +92,7 @@ class _Loop:
                 number = 0 if last else max(self.devices.team.allgather(stop.signal))
                 evaluating = progress.passed(self.plan.evaluate_every, progress.evaluated)
                 saving = progress.passed(config.checkpoint_every, progress.saved)
-                logging = step == 1 or step % config.log_every == 0 or evaluating or last
+                logging = config.logs(step) or evaluating or last
                 if logging or saving or number or progress.skipped_in_a_row:
                     self._settle()
                 if logging or saving or number:
@@ -109,6 +111,7 @@ class _Loop:
             step, wait = self.queued.pop(0)
             outcome = wait()
             self.progress.count(outcome)
+            self.figures = outcome.figures if outcome.skipped is None else {}
             if outcome.skipped is None:
                 continue
             self.devices.say(f"Step {step} skipped: not finite in {outcome.skipped}")
@@ -132,7 +135,8 @@ class _Loop:
         if loss is not None and self.metrics is not None:
             self.bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} {unit}/s", refresh=False)
             values = {"epoch": step / self.plan.steps_per_epoch, "loss": loss, "lr": lr}
-            self.metrics.write(step, {**values, f"{unit}_per_second": speed})
+            usage = {f"{unit}_per_second": speed, "memory_gib": memory_used(self.devices) / 2**30}
+            self.metrics.write(step, {**values, **self.figures, **usage})
 
     def _evaluate(self) -> None:
         """The checkpoint comes before the models, so that `best` is never ahead of the scores."""
@@ -144,7 +148,7 @@ class _Loop:
         self._save()
         self._save_models()
         if self.metrics is not None and time.monotonic() > self.plotted + PLOT_SECONDS:
-            self.metrics.plot()
+            self.metrics.plot(self.best_step)
             self.plotted = time.monotonic()
 
     def _show_scores(self) -> None:
@@ -204,7 +208,7 @@ class _Loop:
             "output": str(self.output),
         }
         if self.metrics is not None:
-            self.metrics.plot()
+            self.metrics.plot(self.best_step)
             with self.checkpoints.writing(self.output / folder.SUMMARY):
                 write_text(self.output / folder.SUMMARY, json.dumps(summary, indent=2) + "\n")
         return devices.from_first(summary)

@@ -18,7 +18,7 @@ from mpsoftmax.run.files import replacing, write_text
 
 
 class Metrics:
-    """The plot shows `loss`, and beside it every metric whose name starts with `score`.
+    """The plot shows `loss`, `lr`, and under the title `score` every metric named `SCORE/SET`.
 
     A resumed run keeps the lines up to `step`, its checkpoint's, since it repeats the later steps.
     Each write happens inside `writing(path)`, which explains a failure.
@@ -64,19 +64,22 @@ class Metrics:
             RecordWriter(self._events).write(event.SerializeToString())
             self._events.flush()
 
-    def plot(self) -> None:
-        scores = [name for name in self._series if name.startswith(self._score)]
-        panels = {"loss": ["loss"], self._score: scores} if scores else {"loss": ["loss"]}
-        figure = Figure(figsize=(5.5 * len(panels), 4), layout="constrained")
+    def plot(self, best_step: int | None) -> None:
+        scores = [name for name in self._series if "/" in name or name == f"train_{self._score}"]
+        every = {"loss": ["loss"], self._score: scores, "learning rate": ["lr"]}
+        panels = {title: curves for title, curves in every.items() if curves}
+        figure = Figure(figsize=(5 * len(panels), 4), layout="constrained")
         for position, (title, curves) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(1, len(panels), position, xlabel="step", ylabel=title)
             axes.grid(alpha=0.3)
             for name in curves:
-                series = self._series[name]
-                label = name.rpartition("/")[2].replace("$", r"\$")
-                axes.plot(list(series), list(series.values()), marker=".", label=label)
-            if len(curves) > 1:
-                axes.legend()
+                series, label = self._series[name], name.replace("$", r"\$")
+                style = "o-" if "/" in name else ".-" if len(series) < 50 else "-"
+                axes.plot(list(series), list(series.values()), style, label=label)
+            if best_step is not None:
+                axes.axvline(best_step, color="grey", linestyle="--", label=f"best: {best_step:,}")
+            if curves is scores:
+                axes.legend(fontsize="small")
         with self._writing(file := self._folder / names.PLOT), replacing(file) as partial:
             figure.savefig(partial, dpi=110, format="png")
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import get_total_norm
 
 from mpsoftmax.run.compiled import CompiledTrunk
 from mpsoftmax.run.config import RunConfig
@@ -55,6 +56,8 @@ class TorchLearner:
         # Recurrent state, with this process's rows of the batch on axis 0.
         self.carried: dict[str, Tensor] = {}
         self._steps, self._rehearses = 0, False
+        # In a step that is logged: by name, what gives each figure once the step is done.
+        self.figures: dict[str, Callable[[], float]] | None = None
         torch.backends.cudnn.benchmark = not config.deterministic
         torch.backends.cudnn.deterministic = config.deterministic
 
@@ -121,11 +124,14 @@ class TorchLearner:
         for optimizer, rate in zip(self._optimizers.values(), self._config.rates(self._steps, lr)):
             optimizer.param_groups[0]["lr"] = rate
         self._steps += 1
+        self.figures = {} if self._config.logs(self._steps) else None
         self._guard.step(lambda: self._passes(batches))
         self.carried = {name: t.detach().nan_to_num(0, 0, 0) for name, t in self.carried.items()}
-        verdict = self._guard._verdict
+        verdict, figures = self._guard._verdict, self.figures or {}
         assert verdict is not None
-        return lambda: Outcome(verdict.loss, verdict.cause)
+        return lambda: Outcome(
+            verdict.loss, verdict.cause, {name: read() for name, read in figures.items()}
+        )
 
     def _passes(self, batches: Sequence[Any]) -> Tensor:
         dtype, losses = getattr(torch, self.precision), []
@@ -140,12 +146,17 @@ class TorchLearner:
         return sum(losses[1:], losses[0])
 
     def _clip(self) -> None:
-        if (bound := self._config.clip_norm) is None:
+        bound = self._config.clip_norm
+        if bound is None and self.figures is None:
             return
-        if self.clips_head:
-            clip_grad_norm_([self.trunk, self.head], bound)
+        if bound is None:
+            norm = get_total_norm([p.grad for p in self._trained if p.grad is not None])
+        elif self.clips_head:
+            norm = clip_grad_norm_([self.trunk, self.head], bound)
         else:
-            torch.nn.utils.clip_grad_norm_(self._trained, bound)
+            norm = torch.nn.utils.clip_grad_norm_(self._trained, bound)
+        if self.figures is not None:
+            self.figures["gradient_norm"] = norm.item
 
     def _rehearse(self, batches: Sequence[Any]) -> None:
         """DDP regroups the gradients after its first pass, which changes the order of its sums.

@@ -54,6 +54,8 @@ def test_the_face_job_trains_and_resumes(flags, job, calls, monkeypatch):
     monkeypatch.setenv("MXNET_CUDNN_AUTOTUNE_DEFAULT", "1")
     monkeypatch.setenv("MXNET_ENFORCE_DETERMINISM", "0")
     assert job(f"train --steps 2 {flags}")["steps"] == 2
+    assert not calls.of("dropout"), "--seed does not reach cuDNN's dropout"
+    calls.clear()  # The first step's training accuracy is in float32.
     assert job(f"train --steps 3 --resume {flags}")["steps"] == 3
     assert set(calls.per_device("product")) == EVERY_GPU
     halves = {call.device for call in calls.of("product") if call.type == "float16"}
@@ -61,7 +63,6 @@ def test_the_face_job_trains_and_resumes(flags, job, calls, monkeypatch):
     # The first GPU also verifies, in float32.
     types = {call.type for call in calls.of("product") if call.device > 0}
     assert len(types) == 1, "the head's type is the trunk's"
-    assert not calls.of("dropout"), "--seed does not reach cuDNN's dropout"
 
 
 def test_a_trained_model_embeds_on_a_gpu(job, calls):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mpsoftmax.face.export.classifier import read_classifier
 from mpsoftmax.face.export.names import ONNX_SUFFIX, SYMBOL_SUFFIX
 from mpsoftmax.face.trunks.frameworks import framework_of
 from mpsoftmax.face.trunks.model_options import add_model_options, model_options
@@ -14,7 +15,7 @@ from mpsoftmax.run.files import existing, refuse_own_input
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a run or model folder, model.pt or *-symbol.json")
+    parser.add_argument("model", type=Path, help="a run or model folder, or a model's file")
     parser.add_argument(
         "--output",
         type=Path,
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"NAME{ONNX_SUFFIX}, or NAME{SYMBOL_SUFFIX} for MXNet (with NAME-0000.params)",
     )
+    parser.add_argument("--classifier", action="store_true", help="add a run's head and its names")
     add_model_options(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace existing files")
 
@@ -37,11 +39,13 @@ def run(args: argparse.Namespace) -> int:
     for name, weight in model.weights.items():
         if not np.isfinite(weight).all():
             raise ValueError(f"{args.model} has values that are not finite, in {name}")
+    head = read_classifier(args.model) if args.classifier else None
     if args.output.suffix == ONNX_SUFFIX:
         from mpsoftmax.face.export.to_onnx import write_onnx
 
-        write_onnx(model, *files)
-        _note_if_insightface_skips(*model.spec.image_size)
+        write_onnx(model, args.output, head)
+        if head is None:
+            _note_if_insightface_skips(*model.spec.image_size)
     elif framework_of(model.spec) == "torch":
         raise ValueError(
             f"MXNet cannot hold the PyTorch trunk {model.spec.name}: export it as ONNX"
@@ -49,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         from mpsoftmax.face.export.to_mxnet import write_mxnet
 
-        write_mxnet(model, *files)
+        write_mxnet(model, files[0], files[1], head)
     print(*files, sep="\n")
     return 0
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from mpsoftmax.face.export.classifier import Classifier
 from mpsoftmax.face.export.names import FLIP, MXNET_EMBEDDING, MXNET_INPUT
 from mpsoftmax.face.trunks.gluon import build_trunk
 from mpsoftmax.face.trunks.model import Model
@@ -9,7 +10,9 @@ from mpsoftmax.gluon.compat import mx
 from mpsoftmax.run.files import replacing_all
 
 
-def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:
+def write_mxnet(
+    model: Model, symbol_file: Path, parameter_file: Path, head: Classifier | None = None
+) -> None:
     """The graph takes raw pixels. Its input records the image size; 0 is any batch size."""
     trunk = build_trunk(model, [mx.cpu()], for_export=True)
     marks = {} if model.flip else {FLIP: "false"}
@@ -22,6 +25,8 @@ def write_mxnet(model: Model, symbol_file: Path, parameter_file: Path) -> None:
         f"{'aux' if name in statistics else 'arg'}:{name}": parameter.data()
         for name, parameter in trunk.collect_params().items()
     }
+    if head:
+        symbol = head.add_to_mxnet(symbol, arrays)
     with replacing_all(symbol_file.parent, symbol_file.name, old=()) as draft:
         (draft / symbol_file.name).write_text(symbol.tojson())
         try:

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mpsoftmax import __version__
+from mpsoftmax.face.export.classifier import Classifier
 from mpsoftmax.face.export.names import FLIP, ONNX_INPUT, ONNX_OUTPUT
 from mpsoftmax.face.export.traced import traced_onnx
 from mpsoftmax.face.trunks import layers
@@ -19,16 +20,19 @@ _OPSET, _IR_VERSION = 11, 6
 _MAX_BYTES = 2**31 - 2**20  # Protocol Buffers' limit, less room for the graph.
 
 
-def write_onnx(model: Model, path: Path) -> None:
+def write_onnx(model: Model, path: Path, head: Classifier | None = None) -> None:
     """The graph takes (pixel - 127.5) / 127.5, like the models of the `insightface` package."""
     size = sum(weight.nbytes for weight in model.weights.values())
+    size += head.rows.nbytes + 2 * sum(len(ascii(name)) + 4 for name in head.names) if head else 0
     if size > _MAX_BYTES:
-        raise ValueError(f"an ONNX file holds under 2 GiB, and this trunk has {size} bytes")
+        raise ValueError(f"an ONNX file holds under 2 GiB, and this model has {size} bytes")
     proto = _from_layers(model) if model.spec.kind is Kind.LAYERS else traced_onnx(model)
     proto.producer_name, proto.producer_version = "mpsoftmax", __version__
     proto.doc_string = (
         "Input: RGB, NCHW, (pixel - 127.5) / 127.5. Output: the unnormalised embedding."
     )
+    if head:
+        head.add_to_onnx(proto)
     if not model.flip:
         proto.metadata_props.add(key=FLIP, value="false")
     with replacing(path) as partial:

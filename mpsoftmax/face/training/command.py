@@ -1,9 +1,11 @@
 """`mpsoftmax train`."""
 
 import argparse
+import json
 from functools import partial
 from typing import Any
 
+from mpsoftmax.face.training import dry_run
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.first_trunk import with_framework
 from mpsoftmax.face.training.recipe import FaceJob
@@ -16,9 +18,17 @@ DEFAULT_CONFIG = "orl"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     command.add_arguments(parser, FaceConfig, DEFAULT_CONFIG)
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print the run's steps, memory and disk, and stop"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.dry_run:
+        config = _resolve(args, command.read_request(args, FaceConfig, DEFAULT_CONFIG).config)
+        plan = dry_run.plan(config)
+        print(json.dumps(plan) if args.json else dry_run.describe(plan))
+        return int(bool(plan["problems"]))
     resolve = partial(_resolve, args)
     return command.run(args, FaceConfig, DEFAULT_CONFIG, FaceJob, _describe, resolve)
 

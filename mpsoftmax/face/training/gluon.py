@@ -8,6 +8,7 @@ import numpy as np
 from mpsoftmax import ShardedSoftmaxHead
 from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.face.data import Batch
+from mpsoftmax.face.training.accuracy import ACCURACY, accuracy, rows_judged
 from mpsoftmax.face.training.bound_trunk import BoundTrunk
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.trunks.architectures import Kind
@@ -54,6 +55,12 @@ class GluonFaceLearner(GluonLearner):
             if not self._bound:  # All of a run's batches have one shape.
                 self._bound = [BoundTrunk(self.trunk, x, self.precision) for x in batch.pixels]
             embeddings = [trunk.forward(x) for trunk, x in zip(self._bound, batch.pixels)]
+            if self.figures is not None and ACCURACY not in self.figures:
+                rows = rows_judged(self._devices)
+                found = self.head.predict([x[: min(rows, len(x))] for x in embeddings])[0]
+                self.figures[ACCURACY] = lambda: accuracy(
+                    [x.asnumpy() for x in found], batch.labels, self._devices
+                )
         return self.head(embeddings, batch.labels)
 
     def backward(self, losses: list[Any]) -> None:

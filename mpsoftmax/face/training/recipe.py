@@ -1,7 +1,7 @@
 """The face job, as the training loop sees it."""
 
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from mpsoftmax.face.data import Batch
-from mpsoftmax.face.data.formats import class_names, people_of
+from mpsoftmax.face.data import Batch, Dataset
+from mpsoftmax.face.data.formats import people_of
 from mpsoftmax.face.data.write_list import write_list
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.training.first_head import load_known_people
-from mpsoftmax.face.training.first_trunk import first_model, for_framework, trunk_origin
+from mpsoftmax.face.training.first_trunk import trunk_origin
 from mpsoftmax.face.training.first_weights import files_read
-from mpsoftmax.face.training.holdout import hold_out
-from mpsoftmax.face.training.inputs import Feed, open_training_set
+from mpsoftmax.face.training.footprint import Footprint
+from mpsoftmax.face.training.inputs import Feed
 from mpsoftmax.face.training.learner import make_learner
 from mpsoftmax.face.training.mean_head import IMAGES_EACH, start_from_means
+from mpsoftmax.face.training.starting_point import read_start
 from mpsoftmax.face.training.validation import Validation
 from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Model, is_statistic
@@ -27,39 +28,28 @@ from mpsoftmax.face.trunks.store import save_model
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.folder import HOLDOUT
 from mpsoftmax.run.job import Plan, Scores, first_score
+from mpsoftmax.run.space import check_disk
 
 _SCORE = "accuracy"
 
 
 class FaceJob:
     def __init__(self, config: FaceConfig, devices: Devices) -> None:
-        model = for_framework(first_model(config), devices.framework)
-        spec = model.spec
-        config = replace(
-            config, trunk=spec.name, embedding_size=spec.embedding_size, image_size=spec.image_size
-        )
-        config = replace(config, flip=model.flip if config.flip is None else config.flip)
+        config, model, dataset, self._class_names, held = read_start(config, devices)
         self.config, self._devices = config, devices
-        dataset, held = open_training_set(config), None
-        tables: dict[str, Callable[[Path], None]] = {}
-        self._class_names = names = class_names(dataset)
-        if config.holdout is not None:
-            dataset, self._class_names, held = hold_out(dataset, names, config.holdout)
-            if config.data is not None:
-                tables[HOLDOUT] = partial(
-                    write_list, images=held.images, labels=held.labels, names=people_of(held)
-                )
         self._dataset, self._feed = dataset, Feed(dataset, config, devices)
+        batches = self._feed.loader.steps_per_epoch
+        footprint = Footprint(config, model, dataset.num_classes, config.total_steps(batches))
+        devices.on_first(lambda: check_disk(config.output, *footprint.disk()))
         self._validation = validation = Validation(config, held) if devices.rank == 0 else None
         notes = [] if validation is None else validation.notes(dataset, self._class_names.people)
         self.learner = make_learner(model, dataset.num_classes, config, devices)
         origin = (*trunk_origin(config, model), *self._start_head(model))
-        height, width = spec.image_size
-        batches = self._feed.loader.steps_per_epoch
+        height, width = config.image_size
         self.plan = Plan(
             description=f"{config.trunk} with {config.loss} on {len(dataset):,} images of "
             f"{dataset.num_classes:,} people, at {height} × {width} pixels",
-            steps=config.total_steps(batches),
+            steps=footprint.steps,
             steps_per_epoch=batches / config.accumulate,
             evaluate_every=config.verify_every,
             unit="images",
@@ -82,9 +72,11 @@ class FaceJob:
             origin=origin,
             class_names=self._class_names,
             first_weights=files_read(config),
-            tables=tables,
+            tables={HOLDOUT: partial(_write_list, held)} if held and config.data else {},
             starts_trained=config.init is not None,
-            head_starts_trained=config.init_head is not None,
+            head_starts_trained=bool(
+                config.init_head or (config.init and config.new_head == "means")
+            ),
         )
 
     def _notes_on_compiling(self) -> tuple[str, ...]:
@@ -146,6 +138,10 @@ class FaceJob:
             "classes": self._dataset.num_classes,
             "damaged_images": len(set().union(*damaged)),
         }
+
+
+def _write_list(dataset: Dataset, file: Path) -> None:
+    write_list(file, dataset.images, dataset.labels, people_of(dataset))
 
 
 def _accuracies(scores: dict[str, float]) -> dict[str, float]:

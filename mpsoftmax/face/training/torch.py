@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from mpsoftmax.face.data import Batch
+from mpsoftmax.face.training.accuracy import ACCURACY, accuracy, rows_judged
 from mpsoftmax.face.training.config import FaceConfig
 from mpsoftmax.face.trunks.architectures import Kind
 from mpsoftmax.face.trunks.model import Embed, Model
@@ -38,7 +39,13 @@ class TorchFaceLearner(TorchLearner):
 
     def loss(self, batch: Batch) -> torch.Tensor:
         pixels = self.upload(batch.images).permute(0, 3, 1, 2)
-        return self.head(self.forward(pixels), self.upload(batch.labels))
+        embeddings = self.forward(pixels)
+        if self.figures is not None and ACCURACY not in self.figures:
+            found = self.head.predict(embeddings[: rows_judged(self._devices)].detach())[0]
+            self.figures[ACCURACY] = lambda: accuracy(
+                [found.cpu().numpy()], [batch.labels], self._devices
+            )
+        return self.head(embeddings, self.upload(batch.labels))
 
     def save(self, directory: Path) -> None:
         super().save(directory)

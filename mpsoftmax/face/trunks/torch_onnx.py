@@ -115,7 +115,8 @@ def _pad(s: Settings, x: Tensor) -> Tensor:
     axes = [axis % x.ndim for axis in s.get("axes", range(x.ndim))]
     sides = dict(zip(axes, zip(s["pads"], s["pads"][len(axes) :])))
     pads = [side for axis in reversed(range(1, x.ndim)) for side in sides.get(axis, (0, 0))]
-    if (mode := s.get("mode", "constant")) == "constant":
+    mode: str = s.get("mode", "constant")
+    if mode == "constant":
         return functional.pad(x, pads, value=s.get("value", 0))
     return functional.pad(x, pads[:4], {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
 

@@ -28,7 +28,9 @@ def stored_arrays(checkpoint):
 
 def metric_lines(run):
     rows = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-    return [{key: row[key] for key in row.keys() - {"images_per_second"}} for row in rows]
+    return [
+        {key: row[key] for key in row.keys() - {"images_per_second", "memory_gib"}} for row in rows
+    ]
 
 
 def losses(run):

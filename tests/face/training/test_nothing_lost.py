@@ -148,7 +148,7 @@ def test_a_run_never_stands_for_the_random_head_that_it_began_with(train, score)
     train("--steps 1 --output base")
     score(0.9, 0.6, 0.95)
     for steps, model in ((1, "last"), (2, "best")):
-        train(f"--init base {EACH_STEP} --resume --output run --steps {steps}")
+        train(f"--init base --new-head random {EACH_STEP} --resume --output run --steps {steps}")
         assert find_head(Path("run")) == Path("run", model, "head")
 
 
