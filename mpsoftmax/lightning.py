@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from mpsoftmax.torch import ShardAdamW, ShardSGD, compat, keep_sharded
 from mpsoftmax.torch.distributed.collectives import ranks_of
 from mpsoftmax.torch.distributed.ddp import gather, make_whole
+from mpsoftmax.torch.distributed.uneven import join_until_all_finish
 from mpsoftmax.torch.saving import state_dicts
 from mpsoftmax.torch.saving.state_tensors import ClassRange, ShardRows
 from mpsoftmax.torch.state import HeadState, heads_in
@@ -55,6 +56,9 @@ class ShardedHeadStrategy(DDPStrategy):
                     f"one's process_group has {head.ranks.size}: leave that argument out"
                 )
         super().setup(trainer)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _UnevenBatches) for callback in callbacks):
+            callbacks.insert(0, _UnevenBatches())
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Lightning's own loop steps one optimizer, so a head's is joined to the trunk's."""
@@ -116,6 +120,35 @@ class ShardedHeadStrategy(DDPStrategy):
         super().teardown()
 
 
+class _UnevenBatches(Callback):
+    """After its last batch of a dataloader, a rank joins the calls that the others still make.
+
+    That must come before Lightning combines the ranks' metrics.
+    """
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
+        fitting = trainer.state.fn == "fit"
+        _finish(
+            trainer,
+            trainer.fit_loop.epoch_loop.val_loop if fitting else trainer.validate_loop,
+            *args,
+        )
+
+    def on_test_batch_end(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
+        _finish(trainer, trainer.test_loop, *args)
+
+    def on_predict_batch_end(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
+        _finish(trainer, trainer.predict_loop, *args)
+
+
+def _finish(
+    trainer: Trainer, loop: Any, module: Any, outputs: Any, batch: Any, index: int, loader: int = 0
+) -> None:
+    if loop.batch_progress.is_last_batch or index + 1 == loop.max_batches[loader]:
+        with trainer.precision_plugin.forward_context():
+            join_until_all_finish(heads_in(module).values())
+
+
 class _DelayedSignal:
     """Holds a signal back until the ranks are between two steps.
 
@@ -124,7 +157,11 @@ class _DelayedSignal:
     """
 
     def __init__(self, number: int) -> None:
-        self._number, self._received, self._ranks = number, False, ranks_of(None)
+        self._number, self._received, self._ranks = (
+            number,
+            False,
+            ranks_of(None).named("Lightning's training loop"),
+        )
         self._handler: Any = signal.signal(number, self._note)
 
     def _note(self, *_: Any) -> None:

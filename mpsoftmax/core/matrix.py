@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,6 +70,17 @@ def fill(shard: Shard, part: Array, chunks: Chunks) -> None:
         shard.ops.upload(shaped, part[as_slice(rows, shard.classes.start)])
 
 
+def warn_of_a_lost_margin(trained_with: str | None, options: Options) -> None:
+    """No error, since a plain head also serves to read weights, or to train them further."""
+    if trained_with is not None and options.margin is None:
+        warnings.warn(
+            f"these weights were trained with margin={trained_with}, which normalises them and the "
+            "embeddings. This head has no margin, so it will predict other classes: make it with "
+            "that margin",
+            stacklevel=2,
+        )
+
+
 @dataclass
 class SamplingState:
     """The seed, and how many training calls have used it."""
@@ -117,7 +129,8 @@ class ClassMatrix:
             running = self.shards[0].ops.host(self.margin_state)
             tables[state.name] = Table.whole(running, mine=self.team.rank == 0)
         values = {"seed": self.sampling.seed, "training_calls": self.sampling.calls}
-        checkpoint.save(directory, "head", tables, values, self.team)
+        margin = {"margin": repr(self.options.margin)} if self.options.margin else {}
+        checkpoint.save(directory, "head", tables, values | margin, self.team)
 
     def load(self, directory: PathLike, allow_fewer_classes: bool = False) -> None:
         """Nothing changes on any process unless every needed file is whole."""
@@ -146,6 +159,7 @@ class ClassMatrix:
         return stored
 
     def _read(self, stored: Checkpoint) -> None:
+        warn_of_a_lost_margin(stored.values.get("margin"), self.options)
         for name, array in self.arrays().items():
             array.read(stored, name)
         if (state := self.options.margin_state) and state.name in stored.shapes:

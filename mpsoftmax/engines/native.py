@@ -34,7 +34,8 @@ class NativeEngine(BlockwiseEngine):
         owned, (vectors, centers) = ops.floats(rows >= 0), self._target_rows(forward, readable, x)
         target = ops.row_dot(ops.scale_rows(vectors, owned, vectors), x)
         if forward.bias is not None:
-            target = target + ops.take(forward.bias, readable) * owned
+            # A masked class's bias is minus infinity, which no factor of zero would remove.
+            target = target + ops.where(owned > 0, ops.take(forward.bias, readable), owned)
         narrow = forward.dtype != "float32"
         operand = ops.copy(x, ops.empty(x.shape, forward.dtype)) if narrow else x
         return ShardBatch(x, operand, factors, rows, owned, target, vectors, centers)

@@ -5,7 +5,9 @@ The Triton engine's copy of the weight has two more, in `engines/operand_copy.py
 
 from __future__ import annotations
 
+import pickle
 import sys
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -107,6 +109,30 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """What the user gave to `init_process_group` or `new_group`."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return getattr(options, "_timeout", dist.default_pg_timeout)
+
+
+def collectives_issued(own: dist.ProcessGroup | None) -> dict[str, int]:
+    """By the name of each group of this process. `own` may have been destroyed."""
+    groups = [*dist.distributed_c10d._world.pg_names.copy(), *filter(None, [own])]
+    counts = {}
+    for group in groups:
+        with suppress(RuntimeError):  # Only gloo and NCCL count.
+            counts[group.group_name] = group._get_sequence_number_for_group()
+    return counts
+
+
+def gloo_is_idle() -> bool:
+    """Whether PyTorch's flight recorder is on, and has seen every gloo collective complete."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
+    groups = pickle.loads(dump(False, False, False)).get("pg_status", {}) if dump else {}
+    done = [
+        g["last_completed_collective"] >= g["last_enqueued_collective"] for g in groups.values()
+    ]
+    return bool(done) and all(done)
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor | None:
+    return tensor._base
 
 
 def lightning_optimizers(module: Any, given: Any, joined: Any) -> tuple[list[Any], list[Any]]:

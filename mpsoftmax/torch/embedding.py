@@ -22,9 +22,7 @@ from mpsoftmax.torch.state import HeadState, heads
 from mpsoftmax.torch.step import device_checks, graphs, inputs
 from mpsoftmax.torch.step.function import refuse_second_derivative, stored_gradient
 from mpsoftmax.torch.step.gradient_value import Term, Validity, one_or_nan
-
-# `LocalBatch.mode` of a lookup. It differs from those of the head's own calls.
-_LOOKUP_MODE = 64
+from mpsoftmax.torch.step.kind import LOOKUP, encode_mode
 
 
 class ShardedEmbedding(torch.nn.Module):
@@ -88,7 +86,7 @@ class ShardedEmbedding(torch.nn.Module):
         def describe() -> inputs.LocalBatch:
             inputs.check_on_device("tokens", tokens, head.weight.device)
             checks.label_type(dtype_name(tokens.dtype), head.num_classes)
-            mode = _LOOKUP_MODE + learning
+            mode = encode_mode(False, learning, learning, LOOKUP)
             return inputs.LocalBatch(tokens.numel(), False, tokens.is_floating_point(), mode)
 
         # A lookup's size is no part of `fixed_batch`'s promise, so the hosts always agree on it.

@@ -163,14 +163,15 @@ def _unscale(op: Any, gradients: list[Any], found_inf: Tensor, inverse_scale: Te
         op([witness := value.witness()], found_inf, inverse_scale)
         value.factor = witness if value.stored is None else 1.0
     for head in dict.fromkeys(value.head for value in values if value.head.sharded):
-        found_inf.copy_(head.gather_number(found_inf).max())
+        found_inf.copy_(head.gather_number("GradScaler's check of the gradient", found_inf).max())
 
 
 def _whole_norm(func: Any, x: Any, ord: Any = 2, *rest: Any, **kwargs: Any) -> Tensor:
     """`linalg.vector_norm`, which clipping uses, covers all ranks' shards."""
     if rest or kwargs or not ord > 0:
         return func(x, ord, *rest, **kwargs)
-    return func(x.value.head.gather_number(x.value.norm(ord)), ord)
+    call = "clip_grad_norm_ or linalg.vector_norm of the head's gradient"
+    return func(x.value.head.gather_number(call, x.value.norm(ord)), ord)
 
 
 def _whole_norms(func: Any, tensors: Sequence[Tensor], ord: Any = 2, **kwargs: Any) -> list[Tensor]:

@@ -25,7 +25,7 @@ from mpsoftmax.core.team import raise_on_all_ranks, require_same
 from mpsoftmax.engines.choice import engine_name
 from mpsoftmax.torch import ranking
 from mpsoftmax.torch.distributed.collectives import ranks_of
-from mpsoftmax.torch.distributed.placement import refuse_dtensor
+from mpsoftmax.torch.distributed.placement import refuse_replacement
 from mpsoftmax.torch.saving import migrations, state_dicts
 from mpsoftmax.torch.state import HeadState
 from mpsoftmax.torch.step.caller import Caller
@@ -82,7 +82,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        ranks = ranks_of(process_group)
+        ranks = ranks_of(process_group).named("ShardedSoftmaxHead()")
         checked = partial(
             Options,
             num_classes=num_classes,
@@ -107,7 +107,13 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         sampling = (DeviceSamplingState if fixed_batch else SamplingState)(
             ranks.allgather(drawn)[0]
         )
-        self._start(options, ranks, sampling, bool(fixed_batch), process_group is None)
+        self._start(
+            options,
+            ranks.named("a call of the head"),
+            sampling,
+            bool(fixed_batch),
+            process_group is None,
+        )
         require_same(ranks, self._state.shared_settings)
         checks.one_of("reduction", reduction, REDUCTIONS)
 
@@ -217,31 +223,31 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
 
     def get_weight(self) -> np.ndarray:
         """The whole (C, D) matrix, or (C, K, D) with sub-centres, on the host."""
-        return self._state.matrix().get("weight")
+        return self._state.matrix("head.get_weight").get("weight")
 
     def set_weight(self, weight: Any) -> None:
-        self._state.matrix().set("weight", _on_host(weight))
+        self._state.matrix("head.set_weight").set("weight", _on_host(weight))
 
     def get_bias(self) -> np.ndarray:
-        return self._state.matrix().get("bias")
+        return self._state.matrix("head.get_bias").get("bias")
 
     def set_bias(self, bias: Any) -> None:
-        self._state.matrix().set("bias", _on_host(bias))
+        self._state.matrix("head.set_bias").set("bias", _on_host(bias))
 
     def save(self, directory: PathLike) -> None:
         """Write a checkpoint that loads on any shard count, in either framework."""
-        self._state.matrix().save(directory)
+        self._state.matrix("head.save").save(directory)
 
     def load(self, directory: PathLike, *, allow_fewer_classes: bool = False) -> None:
         """With `allow_fewer_classes`, a smaller head's checkpoint fills the first classes."""
-        self._state.matrix().load(directory, allow_fewer_classes)
+        self._state.matrix("head.load").load(directory, allow_fewer_classes)
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, {self.in_features}, margin={self._options.margin}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias"):
-            refuse_dtensor(value)
+            refuse_replacement(value)
         super().__setattr__(name, value)
         if name in ("weight", "bias") and isinstance(value, torch.nn.Parameter):
             self._state.adopt_parameters()

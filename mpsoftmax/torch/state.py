@@ -82,6 +82,8 @@ class HeadState:
         # The ids of the module's own parameters, and of those that have our hook.
         self.own: list[int] = []
         self.hooked: set[int] = set()
+        # The same on every rank.
+        self.name = self.ranks.hosts.listener.meetings if isinstance(self.ranks, Ranks) else 0
         heads[module] = self
 
     @property
@@ -142,10 +144,12 @@ class HeadState:
         self.elements_needed, self.bias_gradient = False, (None, None)
         self.later_checks.end_step()
 
-    def gather_number(self, number: Tensor) -> Tensor:
+    def gather_number(self, call: str, number: Tensor) -> Tensor:
         """Every rank's scalar, on its device."""
         if isinstance(self.ranks, OneRank):
             return number.reshape(1)
+        if not self.fixed_batch:
+            self.ranks.hosts.start_meeting(call, [])()
         return self.ranks.gather_number(number)
 
     def shard(self, parameters: Sequence[Tensor]) -> Shard:
@@ -165,17 +169,19 @@ class HeadState:
     def move_to(self, ranks: Ranks | OneRank, arrays: list[Tensor]) -> None:
         """Hold other classes from now on, in the same parameters and for the same optimizers."""
         self.ranks, self._shard = ranks, None
+        self.name = ranks.hosts.listener.meetings if isinstance(ranks, Ranks) else 0
         for parameter, array in zip(self.parameters, arrays, strict=True):
             parameter.grad, parameter.data = None, array
         self.module().class_range.copy_(torch.tensor([self.classes.start, self.classes.stop]))
         self.adopt_parameters()
 
-    def matrix(self) -> ClassMatrix:
+    def matrix(self, call: str = "") -> ClassMatrix:
         # A native shard, since weights may be read and written where the engine cannot run.
         parameters = self.parameters
         shard = make_shard("native", parameters[0].device, self.classes, self.options)
         shards = [_bind(shard, parameters)]
-        return ClassMatrix(self.options, shards, self.ranks, self.sampling, self.margin_state)
+        team = self.ranks.named(call)
+        return ClassMatrix(self.options, shards, team, self.sampling, self.margin_state)
 
 
 def _bind(shard: Shard, parameters: Sequence[Tensor]) -> Shard:

@@ -3,6 +3,7 @@
 import torch
 from lightning.pytorch import LightningModule
 
+from mpsoftmax.torch import ShardedEmbedding
 from tests.torch.wrapped import my_batch
 
 
@@ -42,3 +43,18 @@ class Classifier(LightningModule):
         optimizers = self.model.make_optimizers(self.deferred, self.adam)
         # These change nothing, but Lightning must accept, step and store them.
         return optimizers, [torch.optim.lr_scheduler.MultiStepLR(o, [9]) for o in optimizers]
+
+
+class Evaluated(LightningModule):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def predict_step(self, x):
+        return self.model.head.predict(self.model.trunk(x), 2)[0]
+
+    def validation_step(self, batch, number, loader):
+        head, (x, labels) = self.model.head, batch
+        head.scores(ShardedEmbedding(head)(labels), labels)
+        loss = head(self.model.trunk(x), labels, "none").mean()
+        self.log("loss", loss, batch_size=len(x), sync_dist=True)

@@ -107,9 +107,8 @@ def a_fixed_batch_needs_no_word_between_the_hosts(engine, sizes):
                 weight
                 - 0.1 * dense(problem._replace(weight=weight, upstream=ones), **ARCFACE).weight
             )
-            patch.setattr(collectives._Hosts, "allgather", lambda *_: pytest.fail("hosts talked"))
             patch.setattr(
-                head._state.ranks, "start_allgather", lambda *_: pytest.fail("hosts talked")
+                head._state.ranks.hosts, "start_meeting", lambda *_: pytest.fail("hosts talked")
             )
     assert_close(problem.weight - head.get_weight(), problem.weight - weight)
     with pytest.raises(ValueError, match="fixed_batch=True promises"):

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 def test_versions_and_schemas():
     tensor = torch.zeros(3)
     tensor[:1].detach().add_(1)
-    assert compat.version(tensor) == 1
+    assert compat.version(tensor) == 1 and compat.viewed_tensor(tensor[1:]) is tensor
     assert compat.writes(aten.add_.Tensor) and not compat.writes(aten.add.Tensor)
 
 
@@ -51,6 +51,15 @@ def test_groups_and_ddp():
     compat.store_of(group).add("key", 1)
     dist.barrier()
     assert compat.store_of(group).add("key", 0) == 2
+    before = compat.collectives_issued(group)
+    work = dist.barrier(group, async_op=True) if dist.get_rank() == 0 else None
+    if work is not None:
+        assert not compat.gloo_is_idle()
+    compat.store_of(group).set(f"asked {dist.get_rank()}", "")
+    compat.store_of(group).wait(["asked 0"])
+    (work or dist.barrier(group, async_op=True)).wait()
+    name = group.group_name
+    assert compat.collectives_issued(group) == before | {name: before[name] + 1}
     compat.make_ddp_ignore(model := torch.nn.Linear(2, 2), ["bias"])
     assert "bias" in compat.ignored_by_ddp(model)
     assert "bias" in torch.nn.parallel.DistributedDataParallel(model).parameters_to_ignore

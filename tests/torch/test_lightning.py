@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from mpsoftmax.torch import AdaFace, clip_grad_norm_
+from tests.reference import assert_close
 from tests.torch.harness import DEVICE
 from tests.torch.ranks import BACKENDS, join_group, my_rank, on_ranks, run_ranks
-from tests.torch.wrapped import Dense, Model, arrays_of, my_batch
+from tests.torch.wrapped import Dense, Model, arrays_of, batch_of, my_batch
 
 pytestmark = pytest.mark.slow
 OPTIONS = [{"bias": True}, {"margin": AdaFace(scale=8), "sub_centers": 2}]
@@ -173,6 +174,30 @@ def test_slurms_signal_in_the_middle_of_a_step_leaves_a_checkpoint(tmp_path):
     module.load_state_dict(saved["state_dict"])
     dense.assert_equals(module.model)
     assert saved["global_step"] == 2
+
+
+@on_ranks(3, joined=False)
+def test_ranks_with_different_numbers_of_batches_finish():
+    from tests.torch.lightning_module import Evaluated
+
+    module, rank = Evaluated(Model(bias=True)), my_rank()
+    dense, (x, labels) = Dense(module.model), batch_of(0, 29)
+    join()
+    # Lightning deals these 7 rows out as 3, 2 and 2.
+    loader = torch.utils.data.DataLoader(x[:7], batch_size=2)
+    found = torch.cat(make_trainer(3).predict(module, loader))
+    with torch.no_grad():
+        embeddings = module.model.trunk(x.to(DEVICE)).cpu().double()
+        logits = embeddings @ dense.arrays[4].T + dense.arrays[5]
+    assert found.tolist() == logits.topk(2).indices[:7][rank::3].tolist()
+
+    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    rows = ([0, 1, 2], [3], [4, 5]), ([6], [7, 8, 9], [10, 11])
+    loaders = [[(x[[row]], labels[[row]]) for row in parts[rank]] for parts in rows]
+    loaders = [torch.utils.data.DataLoader(batches, batch_size=None) for batches in loaders]
+    trainer = make_trainer(3, use_distributed_sampler=False)
+    for number, result in enumerate(trainer.validate(module, loaders, verbose=False)):
+        assert_close(*result.values(), losses[6 * number : 6 * number + 6].mean())
 
 
 def test_spawned_ranks_hand_back_the_whole_head(monkeypatch):

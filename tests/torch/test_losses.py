@@ -296,3 +296,30 @@ def test_bad_margins_and_a_lookup_among_sub_centres():
         mp.MagFace(margins=0.5)
     with pytest.raises(ValueError, match="sub_centers=2"):
         mp.ShardedEmbedding(mp.ShardedSoftmaxHead(9, 4, margin=mp.ArcFace(), sub_centers=2))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("ignored", [False, True])
+def test_a_bias_of_minus_infinity_masks_its_class(ignored, engine, short_blocks):
+    problem, masked = make_problem(9, 20, 16, bias=True), [0, *range(7, 14), 19]
+    problem.bias[masked] = -np.inf
+    problem.y[np.isin(problem.y, masked)] = 3
+    options = {"ignore_index": 3} if ignored else {}
+    for late in (False, True):
+        found = run(problem, late, engine=engine, bias=True, **options)
+        assert_close(found, dense(problem, **options))
+    classes, _ = make_head(problem, engine=engine, bias=True).predict(on_device(problem.x), 11)
+    assert not np.isin(classes.cpu(), masked).any()
+
+
+def test_weights_of_a_margin_load_into_a_plain_head_with_a_warning(tmp_path, recwarn):
+    problem = make_problem(9, 20, 16)
+    trained, plain = make_head(problem, margin=mp.ArcFace()), make_head(problem)
+    trained.load_state_dict(plain.state_dict())
+    trained.save(tmp_path)
+    trained.load(tmp_path)
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match=r"trained with margin=ArcFace\(margin=0.5"):
+        plain.load(tmp_path)
+    with pytest.warns(UserWarning, match="trained with margin=ArcFace"):
+        plain.load_state_dict(trained.state_dict())

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from mpsoftmax.torch import ArcFace, ShardSGD, keep_sharded
-from mpsoftmax.torch.distributed import failures
+from mpsoftmax.torch.distributed import listener
 from tests.torch.ranks import environment_of, join_group, on_ranks, run_ranks
 from tests.torch.wrapped import SGD, Dense, Model, my_batch, train
 
@@ -68,7 +68,7 @@ def test_a_step_inside_the_users_own_graph():
 
 
 def fail_inside_the_head(folder):
-    failures.GRACE_SECONDS = 1
+    listener.GRACE_SECONDS = 1
     model = Model()
     ddp, optimizers = DDP(keep_sharded(model)), model.make_optimizers(True)
     train(ddp, optimizers, range(1))

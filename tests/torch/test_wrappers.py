@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from mpsoftmax.torch import (
     AdaFace,
@@ -18,6 +19,7 @@ from mpsoftmax.torch import (
     save_optimizer,
 )
 from mpsoftmax.torch.distributed import drift
+from tests.reference import assert_close
 from tests.torch.harness import DEVICE
 from tests.torch.ranks import join_group, my_rank, on_ranks
 from tests.torch.wrapped import Dense, Model, arrays_of, my_batch, train
@@ -192,6 +194,31 @@ def test_fsdp_works_beside_the_head(tmp_path):
         torch.testing.assert_close(arrays_of(model), before, rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"torch\.distributed\.checkpoint"):
         save_optimizer(model, optimizers[0], tmp_path)
+
+
+@on_ranks(2, ["gloo"])
+def test_whatever_flattens_or_overwrites_the_shards_is_refused():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    wrap = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    for original in (False, True):
+        with pytest.raises(ValueError, match="FullyShardedDataParallel would mix up"):
+            wrap(Model(), use_orig_params=original)
+    dense = Dense(model := Model())
+    assert_close(wrap(model, ignored_states=[model.head])(*my_batch(0, 29)), dense.loss())
+
+    # As DeepSpeed's first two stages do.
+    model = Model()
+    vector_to_parameters(parameters_to_vector(model.parameters()), model.parameters())
+    with pytest.raises(ValueError, match="DeepSpeed, or another tool that flattens"):
+        model(*my_batch(0, 29))
+
+    model = Model(30)
+    torch.nn.init.normal_(model.head.weight)  # Shards may start alike.
+    train(model, model.make_optimizers(True), range(1), 30)
+    dist.broadcast(model.head.weight.data, 0)
+    with pytest.raises(ValueError, match="have become copies of rank 0's"):
+        model(*my_batch(0, 30))
 
 
 @on_ranks(1)

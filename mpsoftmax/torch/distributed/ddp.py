@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from mpsoftmax.core.partition import as_slice, blocks_of, shard_ranges
 from mpsoftmax.core.team import require_same
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.distributed.collectives import OneRank, backends_of, ranks_of
+from mpsoftmax.torch.distributed.collectives import OneRank, ranks_of
+from mpsoftmax.torch.distributed.hosts import backends_of
 from mpsoftmax.torch.distributed.placement import placements, watch_steps
 from mpsoftmax.torch.saving import state_dicts
 from mpsoftmax.torch.saving.state_tensors import ShardRows
@@ -51,10 +52,11 @@ def keep_sharded(model: Model) -> Model:
 def _shard(head: HeadState) -> None:
     if (ranks := ranks_of(None)).size == 1:
         return
-    require_same(ranks, head.shared_settings)
+    team = ranks.named("keep_sharded")
+    require_same(team, head.shared_settings)
     classes = as_slice(shard_ranges(head.options.num_classes, ranks.size)[ranks.rank])
     sampling = head.sampling
-    sampling.seed, sampling.calls = ranks.allgather((sampling.seed, sampling.calls))[0]
+    sampling.seed, sampling.calls = team.allgather((sampling.seed, sampling.calls))[0]
     for tensor in (*head.parameters, *head.module().buffers()):
         if not tensor.is_meta:
             _broadcast(tensor.detach(), 0, tensor.detach())

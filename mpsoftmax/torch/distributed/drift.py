@@ -1,4 +1,4 @@
-"""Finds tensors that should be the same on every rank, and are not."""
+"""Finds tensors that should be the same on every rank, and are not, or the reverse."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +16,14 @@ from torch import Tensor
 
 from mpsoftmax.core.team import Team
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.state import heads_in
+from mpsoftmax.torch.state import HeadState, heads_in
 
 _SAMPLES = 64
 # Copies have the same bits, unless their ranks' processors round differently.
 _TOLERANCE = 1e-6
 # How long to wait for a rank that may have no such tensors.
 PATIENCE = timedelta(seconds=5)
-_comparisons: Counter[str] = Counter()
+_comparisons: Counter[tuple[str, str]] = Counter()
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -32,6 +33,23 @@ def _sample(tensor: Tensor) -> Tensor:
 
 def _differ(a: Sequence[float], b: Sequence[float]) -> bool:
     return bool(np.linalg.norm(np.subtract(a, b)) > _TOLERANCE * np.linalg.norm(a))
+
+
+def compare_shards(head: HeadState, first: list[float] | None) -> list[float]:
+    """Every rank raises if the shards have become copies of rank 0's. It waits for the GPU.
+
+    They may start as copies, if one seed has filled each. The result is `first` for the next time.
+    """
+    rows = head.options.num_classes // head.ranks.size
+    mine = _sample(head.parameters[0][:rows]).tolist()
+    samples, changed = zip(*head.ranks.allgather((mine, first not in (None, mine))))
+    if any(changed) and len(set(mine)) > 1 and all(sample == mine for sample in samples):
+        raise ValueError(
+            "the head's shards have become copies of rank 0's, so most classes are lost. Something "
+            "has broadcast or averaged its weight, as DeepSpeed and Horovod do with every "
+            "parameter: keep the head outside it"
+        )
+    return first or mine
 
 
 def compare_trunks(model: torch.nn.Module, team: Team) -> None:
@@ -54,21 +72,20 @@ def compare_trunks(model: torch.nn.Module, team: Team) -> None:
                 )
 
 
-def differs_on_another_rank(tensors: Sequence[Tensor]) -> bool:
-    """Whether a rank that asks this about tensors of the same shapes has other values.
+def ranks_agree(tensors: Sequence[Tensor], group: Any) -> list[bool]:
+    """For each other rank that asks this about tensors of the same shapes: has it the same values?
 
     Perhaps no other rank will ask, so this is no collective: they meet in the group's store.
     """
-    assert dist.group.WORLD is not None
     kind = str([tuple(tensor.shape) for tensor in tensors])
-    _comparisons[kind] += 1
-    prefix = f"mpsoftmax {kind} {_comparisons[kind]}"
-    store = dist.PrefixStore(prefix, compat.store_of(dist.group.WORLD))
+    _comparisons[group.group_name, kind] += 1
+    prefix = f"mpsoftmax {kind} {_comparisons[group.group_name, kind]}"
+    store = dist.PrefixStore(prefix, compat.store_of(group))
     # The norm shows a gradient's few large rows, which a sample would miss.
-    mine = [[*_sample(t).tolist(), torch.linalg.vector_norm(t).item()] for t in tensors]
-    store.set(str(dist.get_rank()), json.dumps(mine))
-    ranks = [str(rank) for rank in range(dist.get_world_size())]
+    mine = [[*_sample(t).tolist(), t.detach().norm().item()] for t in tensors]
+    store.set(str(group.rank()), json.dumps(mine))
+    ranks = [str(rank) for rank in range(group.size()) if rank != group.rank()]
     with suppress(RuntimeError):
         store.wait(ranks, PATIENCE)
     others = [json.loads(store.get(rank)) for rank in ranks if store.check([rank])]
-    return any(_differ(a, b) for theirs in others for a, b in zip(mine, theirs))
+    return [not any(map(_differ, mine, theirs)) for theirs in others]

@@ -43,7 +43,8 @@ class Placement:
         # The DDP that replicates the head, and why that is an error if it is one.
         self._replicator: Callable[[], Module | None] = _nothing
         self._fault = ""
-        self._checked_range: tuple[int, int] | None = None
+        self._checked: tuple[int, ...] = ()
+        self._first_sample: list[float] | None = None
         self._calls = 0
         placements[head] = self
         _watch_wrapping()
@@ -72,18 +73,23 @@ class Placement:
             raise ValueError(self._fault)
         if not head.sharded:
             return
-        class_range = head.module().class_range
-        seen = (id(class_range), compat.version(class_range))
-        if seen != self._checked_range and class_range[0] != head.classes.start:
-            raise ValueError(_overwritten("the head"))
-        self._checked_range = seen
+        class_range, parameters = head.module().class_range, head.parameters
+        seen = (id(class_range), compat.version(class_range), id(parameters[0].untyped_storage()))
+        if seen != self._checked:
+            _refuse_flattening(head, parameters)
+            if class_range[0] != head.classes.start:
+                raise ValueError(_overwritten("the head"))
+            self._checked = seen
 
     def check_training(self, head: HeadState) -> None:
         """In each call that trains the head, once its ranks have agreed on it."""
         self._calls += 1
-        due = self._calls == 2 or self._calls % COMPARE_EVERY == 0
-        if due and head.ranks.size > 1 and (model := self.model()) is not None:
-            drift.compare_trunks(model, head.ranks)
+        due = self._calls <= 2 or self._calls % COMPARE_EVERY == 0
+        # `fixed_batch` promises a step that waits for nothing, unless DDP waits anyway.
+        if due and head.ranks.size > 1 and (self.model() is not None or not head.fixed_batch):
+            self._first_sample = drift.compare_shards(head, self._first_sample)
+            if self._calls > 1 and (model := self.model()) is not None:
+                drift.compare_trunks(model, head.ranks)
         if _is_whole_on_each_rank(head):
             watch_steps()
             if self._calls == 2:
@@ -104,7 +110,7 @@ class Placement:
 
     def _require_alike(self, *tensors: Tensor) -> None:
         """The program may average a whole head's gradient by itself, so only the values tell."""
-        if self._replicator() is None and drift.differs_on_another_rank(tensors):
+        if self._replicator() is None and not all(drift.ranks_agree(tensors, dist.group.WORLD)):
             raise ValueError(
                 f"the head was made before the process group, so each of the {_world_size()} ranks "
                 "has a whole copy, and the copies would train apart: make it after "
@@ -131,13 +137,35 @@ def _overwritten(label: str) -> str:
     )
 
 
-def refuse_dtensor(value: Any) -> None:
-    """FSDP2 replaces a module's parameters with these."""
-    if isinstance(value, Tensor) and compat.is_dtensor(value):
+def refuse_replacement(value: Any) -> None:
+    """FSDP puts its own tensors in place of a module's parameters."""
+    if not isinstance(value, Tensor):
+        return
+    if compat.is_dtensor(value):
         raise ValueError(
             "the head shards itself, and FSDP would mix up its shards: pass "
             "ignored_params=set(head.parameters()) to fully_shard, or keep the head outside"
         )
+    if type(compat.viewed_tensor(value)).__name__ == "FlatParameter":
+        raise ValueError(
+            "the head shards itself, and FullyShardedDataParallel would mix up its shards: pass "
+            "ignored_states=[head], or keep the head outside"
+        )
+
+
+def _refuse_flattening(head: HeadState, parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        flattened = parameter.untyped_storage().nbytes() > parameter.nbytes
+        if hasattr(parameter, "ds_id") or (flattened and head.owns(parameters)):
+            raise ValueError(
+                "DeepSpeed, or another tool that flattens parameters, has taken over the head's. "
+                "It would take the shards for copies, and mix them up: keep the head outside it"
+            )
+        if len(parameter) != len(head.classes):
+            raise ValueError(
+                f"the head has been given a parameter of {len(parameter)} rows, and this rank "
+                f"holds {len(head.classes)} classes: use set_weight or load_state_dict"
+            )
 
 
 @cache

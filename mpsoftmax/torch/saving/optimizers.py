@@ -28,8 +28,9 @@ def save_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
     Every rank calls it, and writes its own rows of the heads' state. Rank 0 writes the rest.
     """
     states = _States(ModuleSet(modules), optimizer)
-    tables, values = raise_on_all_ranks(states.ranks, states.describe)
-    checkpoint.save(directory, _KIND, tables, values, states.ranks)
+    team = states.ranks.named("save_optimizer")
+    tables, values = raise_on_all_ranks(team, states.describe)
+    checkpoint.save(directory, _KIND, tables, values, team)
 
 
 def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory: PathLike) -> None:
@@ -38,7 +39,8 @@ def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
     Nothing changes on any rank unless every needed file is whole.
     """
     states = _States(ModuleSet(modules), optimizer)
-    states.read(*raise_on_all_ranks(states.ranks, lambda: states.open(directory)))
+    team = states.ranks.named("load_optimizer")
+    states.read(*raise_on_all_ranks(team, lambda: states.open(directory)))
 
 
 def to_host(tensor: Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mpsoftmax.core.matrix import warn_of_a_lost_margin
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.saving.state_tensors import ClassRange, Rows, ShardRows, ShardSummary
 from mpsoftmax.torch.state import HeadState, heads
@@ -31,6 +32,7 @@ def mark(head: HeadState, state: StateDict, prefix: str) -> None:
     # Modules keep their versions there, and `torch.save` stores it.
     if (metadata := getattr(state, "_metadata", {}).get(prefix[:-1])) is not None:
         metadata["sampling"] = [seed, calls]
+        metadata["margin"] = head.options.margin and repr(head.options.margin)
 
 
 def fit(head: HeadState, state: StateDict, prefix: str, metadata: dict[str, Any]) -> None:
@@ -49,6 +51,7 @@ def fit(head: HeadState, state: StateDict, prefix: str, metadata: dict[str, Any]
     for name, _ in head.module().named_parameters(recurse=False):
         if prefix + name in state:
             state[prefix + name] = rows.take(state[prefix + name])
+    warn_of_a_lost_margin(metadata.get("margin"), head.options)
     if sampling and prefix + "weight" in state:
         seed, head.sampling.calls = sampling
         if head.options.seed is None:

@@ -99,7 +99,7 @@ class Caller:
                 )
             head.in_users_graph = True
         start = self._fixed_batches.start_agreeing if fixed else inputs.start_agreeing
-        return start(head.ranks, head.options, checked)
+        return start(head, checked)
 
     def _next_key(self, device: torch.device) -> Tensor | int | None:
         sampling, sampled = self._head.sampling, self._head.options.sample_rate < 1

@@ -16,6 +16,7 @@ from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.team import raise_on_all_ranks, require_same
 from mpsoftmax.torch.distributed.collectives import OneRank, Ranks
+from mpsoftmax.torch.state import HeadState
 
 _name_of = cache(dtype_name)
 
@@ -45,32 +46,41 @@ def fingerprint(options: Options) -> int:
 Agreement = Callable[[], GlobalBatch]
 
 
-def start_agreeing(
-    ranks: Ranks | OneRank, options: Options, describe: Callable[[], LocalBatch]
-) -> Agreement:
+_CALL = "a call of the head"
+# In place of a rank's number of rows: its input is bad, or it has no batch left.
+_BAD, _IDLE = -1, -2
+
+
+def start_agreeing(head: HeadState, describe: Callable[[], LocalBatch]) -> Agreement:
     """One small exchange between the hosts. If `describe` raises on any rank, every rank raises."""
-    if isinstance(ranks, OneRank):
+    if isinstance(head.ranks, OneRank):
         mine = describe()
         return partial(GlobalBatch, (mine.rows,), mine.wants_gradient, mine.float_labels)
     try:
         mine = describe()
     except (ValueError, TypeError):
-        mine = LocalBatch(rows=-1)
-    everyone = ranks.start_allgather([*mine, fingerprint(options)])
-    agreement = partial(_agreed, ranks, options, describe, everyone)
-    if mine.rows < 0:
+        mine = LocalBatch(_BAD)
+    everyone = head.ranks.hosts.start_meeting(_CALL, [*mine, fingerprint(head.options), head.name])
+    agreement = partial(_agreed, head, describe, everyone)
+    if mine.rows == _BAD:
         agreement()
     return agreement
 
 
+def call_of_the_busy_ranks(ranks: Ranks) -> tuple[int, int] | None:
+    """Its head's name and its mode, or None if all are idle. They then repeat it for this rank."""
+    table = ranks.hosts.start_meeting(_CALL, [*LocalBatch(_IDLE), 0, 0])()
+    return next(((name, mode) for rows, _, _, mode, _, name in table if rows != _IDLE), None)
+
+
 def _agreed(
-    ranks: Ranks,
-    options: Options,
-    describe: Callable[[], LocalBatch],
-    everyone: Callable[[], list[list[int]]],
+    head: HeadState, describe: Callable[[], LocalBatch], everyone: Callable[[], list[list[int]]]
 ) -> GlobalBatch:
-    rows, gradients, floats, modes, fingerprints = zip(*everyone(), strict=True)
-    if min(rows) < 0:
+    ranks, options = head.ranks, head.options
+    rows, gradients, floats, modes, fingerprints, _ = zip(*everyone(), strict=True)
+    if _IDLE in rows:
+        return start_agreeing(head, describe)()
+    if _BAD in rows:
         raise_on_all_ranks(ranks, describe)
     if len(set(fingerprints)) > 1:
         require_same(ranks, options.shared_settings)
@@ -89,10 +99,8 @@ class FixedBatches:
     def __init__(self) -> None:
         self._agreed: dict[int, tuple[LocalBatch, GlobalBatch]] = {}
 
-    def start_agreeing(
-        self, ranks: Ranks | OneRank, options: Options, describe: Callable[[], LocalBatch]
-    ) -> Agreement:
-        with ranks.failures:
+    def start_agreeing(self, head: HeadState, describe: Callable[[], LocalBatch]) -> Agreement:
+        with head.ranks.failures:
             mine = describe()
             promised, whole = self._agreed.get(mine.mode, (mine, None))
             if mine != promised:
@@ -102,8 +110,10 @@ class FixedBatches:
                     "batch, or leave fixed_batch off"
                 )
         if whole is None:
-            whole = start_agreeing(ranks, options, describe)()
+            whole = start_agreeing(head, describe)()
             self._agreed[mine.mode] = (mine, whole)
+        elif isinstance(head.ranks, Ranks):
+            head.ranks.hosts.on_sync()
         return lambda: whole
 
 

@@ -15,6 +15,7 @@ from mpsoftmax.engines.native import NativeEngine
 from mpsoftmax.torch.step import graphs, inputs
 
 REDUCTIONS = ("mean", "sum", "none")
+LOOKUP = len(REDUCTIONS) + 1
 # The native engine keeps a GPU busy for so many times as long as the Triton engine.
 _NATIVE_SLOWDOWN = 4
 
@@ -71,6 +72,16 @@ class CallKinds:
         return self._last_kind[1]
 
 
+def encode_mode(training: bool, recording: bool, learning: bool, result: int) -> int:
+    """`LocalBatch.mode`. The result is a reduction's place, the next for scores, or `LOOKUP`."""
+    return training + 2 * recording + 4 * learning + 8 * result
+
+
+def decode_mode(mode: int) -> tuple[bool, int]:
+    """Whether autograd records, and the result."""
+    return bool(mode & 2), mode // 8
+
+
 def _layout(tensor: Any) -> Any:
     """All that `_local_batch` reads of an input."""
     if not isinstance(tensor, Tensor):
@@ -83,7 +94,7 @@ def _local_batch(mode: CallMode, embeddings: Tensor, labels: Tensor) -> inputs.L
     rows = inputs.check_embeddings(embeddings, mode.options, mode.device)
     inputs.check_labels(labels, embeddings, mode.options)
     result = len(REDUCTIONS) if mode.for_scores else REDUCTIONS.index(mode.reduction)
-    code = mode.training + 2 * mode.recording + 4 * mode.learning + 8 * result
+    code = encode_mode(mode.training, mode.recording, mode.learning, result)
     wants_gradient = mode.recording and embeddings.requires_grad
     return inputs.LocalBatch(rows, wants_gradient, labels.is_floating_point(), code)
 
