@@ -14,7 +14,6 @@ from mpsoftmax.torch import (
     ArcFace,
     ShardedSoftmaxHead,
     keep_sharded,
-    save_optimizer,
 )
 
 CLASSES = 101
@@ -54,10 +53,7 @@ for _ in range(3):
             optimizer.step()
             optimizer.zero_grad()
 
-# In place of accelerator.save_state, which stores only rank 0's shard.
-classifier.head.save(output)
-save_optimizer(classifier, optimizer, output)
-accelerator.save(classifier.trunk.state_dict(), output / "trunk.pt")
+accelerator.save_state(output)
 
 classes, _ = classifier.head.predict(classifier.trunk(centres.to(accelerator.device)))
 accelerator.print(f"Accuracy {(classes[:, 0].cpu() == labels[:CLASSES]).float().mean():.3f}")

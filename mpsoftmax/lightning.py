@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +14,8 @@ from torch.optim import Optimizer
 
 from mpsoftmax.torch import ShardAdamW, ShardSGD, compat, keep_sharded
 from mpsoftmax.torch.distributed.collectives import ranks_of
-from mpsoftmax.torch.distributed.ddp import gather, make_whole
 from mpsoftmax.torch.distributed.uneven import join_until_all_finish
 from mpsoftmax.torch.saving import state_dicts
-from mpsoftmax.torch.saving.state_tensors import ClassRange, ShardRows
 from mpsoftmax.torch.state import HeadState, heads_in
 
 __all__ = ["ShardedHeadStrategy"]
@@ -76,9 +73,10 @@ class ShardedHeadStrategy(DDPStrategy):
 
     def on_train_start(self) -> None:
         slurm = self.cluster_environment
+        number = slurm.requeue_signal if isinstance(slurm, SLURMEnvironment) else None
         # Lightning has no handler if it does not requeue, or does not run on the main thread.
-        if isinstance(slurm, SLURMEnvironment) and callable(signal.getsignal(slurm.requeue_signal)):
-            self._requeue = _DelayedSignal(slurm.requeue_signal)
+        if number is not None and callable(signal.getsignal(number)):
+            self._requeue = _DelayedSignal(number)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._handle_requeue()
@@ -90,32 +88,7 @@ class ShardedHeadStrategy(DDPStrategy):
         if self._requeue is not None:
             self._requeue.handle_on_all_ranks()
 
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
-    ) -> None:
-        super().save_checkpoint(self._with_whole_heads(checkpoint), filepath, storage_options)
-
-    def _with_whole_heads(self, value: Any) -> Any:
-        """Rank 0 gets all rows of each shard in `value`."""
-        if isinstance(value, ShardRows):
-            return gather(value, keep=self.is_global_zero)
-        if isinstance(value, ClassRange):
-            return torch.tensor([0, value.rows.num_classes])
-        if type(value) is list:
-            return [self._with_whole_heads(item) for item in value]
-        if isinstance(value, dict):
-            # A copy keeps the dict's class, and a state dict's metadata.
-            value = copy.copy(value)
-            for key in list(value):
-                value[key] = self._with_whole_heads(value[key])
-        return value
-
     def teardown(self) -> None:
-        # Spawned ranks end here, and rank 0's state dict goes back to the main process.
-        if self._start_method != "popen" and self.lightning_module is not None:
-            for head in self._heads:
-                if head.ranks.size > 1:
-                    make_whole(head)
         self._requeue = None  # The trainer restores the signal's handler.
         super().teardown()
 

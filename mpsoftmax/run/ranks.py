@@ -7,6 +7,7 @@ import signal
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.errors import USER_ERRORS, is_bug, lost
 from mpsoftmax.run.launchers import under_torchrun
 from mpsoftmax.run.signals import Stopped, handling
+from mpsoftmax.torch.saving.row_server import end_without_waiting
 
 Job = Callable[[Devices], Any]
 
@@ -105,7 +107,12 @@ def _in_group(job: Job, devices: Devices, store: str) -> Any:
         torch.cuda.set_device(devices.local_rank)
     backend = "nccl" if devices.on_gpu else "gloo"
     dist.init_process_group(backend, store, rank=devices.rank, world_size=devices.world_size)
-    result = job(devices)
+    # A job saves each rank's rows on that rank, so no host needs room for all of them.
+    warnings.filterwarnings("ignore", "all rows of the head take")
+    try:
+        result = job(devices)
+    finally:
+        end_without_waiting()
     # Not after an error: closing the group would wait for ranks that wait for this one.
     dist.destroy_process_group()
     return result

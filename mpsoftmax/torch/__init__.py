@@ -16,6 +16,7 @@ from mpsoftmax.torch.head import ShardedSoftmaxHead
 from mpsoftmax.torch.linear_loss.function import linear_cross_entropy
 from mpsoftmax.torch.optim import ShardAdamW, ShardSGD
 from mpsoftmax.torch.saving.optimizers import load_optimizer, save_optimizer
+from mpsoftmax.torch.saving.state_dicts import local_state_dict
 
 __all__ = [
     "AdaFace",
@@ -33,5 +34,6 @@ __all__ = [
     "keep_sharded",
     "linear_cross_entropy",
     "load_optimizer",
+    "local_state_dict",
     "save_optimizer",
 ]

@@ -6,7 +6,6 @@ The Triton engine's copy of the weight has two more, in `engines/operand_copy.py
 from __future__ import annotations
 
 import pickle
-import sys
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,31 +16,20 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.optimizer import _foreach_supported_types as _foreach_parameters
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._foreach_utils import _foreach_supported_types as _foreach_gradients
 
 T = TypeVar("T", bound=Tensor)
 aten = torch.ops.aten
 
-# Where `torch.distributed.checkpoint` copies a state dict, and where it compares its shapes.
-CHECKPOINT_MODULES = ("torch.distributed.checkpoint.", "torch.distributed._state_dict_utils.")
-LOAD_PLANNER = "torch.distributed.checkpoint.default_planner."
-
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 flatten, unflatten = _flatten_dense_tensors, _unflatten_dense_tensors
 foreach_norm, foreach_copy = torch._foreach_norm, torch._foreach_copy_
 FOREACH_SCALING = (aten._foreach_mul_, aten._foreach_div_, aten._foreach_zero_)
 UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_
 # The base of BatchNorm and InstanceNorm.
 Normalizer = _NormBase
-
-
-def caller() -> str:
-    """`module.function` of the code that called the function which asks.
-
-    It stands in for hooks that PyTorch lacks, where other callers must see a plain tensor.
-    """
-    frame = sys._getframe(1).f_back
-    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else ""
 
 
 def version(tensor: Tensor) -> int:
@@ -63,9 +51,21 @@ def allow_foreach(kind: type[Tensor]) -> None:
     _foreach_gradients.append(kind)
 
 
+def metadata_of(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """What each module gets back when it loads, by its prefix."""
+    return getattr(state_dict, "_metadata", {})
+
+
 def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """A class that wraps another optimizer often skips its base's `__init__`."""
     return "_optimizer_state_dict_post_hooks" in vars(optimizer)
+
+
+def step_is_observed(optimizer: torch.optim.Optimizer, own_hooks: int) -> bool:
+    """Whether a profiler or a hook would see it, beside our own global hooks."""
+    hooks = len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) - own_hooks
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(hooks or own) or torch.autograd._profiler_enabled()
 
 
 def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
@@ -113,7 +113,7 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 def collectives_issued(own: dist.ProcessGroup | None) -> dict[str, int]:
     """By the name of each group of this process. `own` may have been destroyed."""
-    groups = [*dist.distributed_c10d._world.pg_names.copy(), *filter(None, [own])]
+    groups: list[Any] = [*dist.distributed_c10d._world.pg_names.copy(), *filter(None, [own])]
     counts = {}
     for group in groups:
         with suppress(RuntimeError):  # Only gloo and NCCL count.
@@ -131,8 +131,9 @@ def gloo_is_idle() -> bool:
     return bool(done) and all(done)
 
 
-def viewed_tensor(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+def is_flattened_by_fsdp(tensor: Tensor) -> bool:
+    """Whether it views a parameter of the older `FullyShardedDataParallel`."""
+    return getattr(tensor._base, "_is_flat_param", False)
 
 
 def lightning_optimizers(module: Any, given: Any, joined: Any) -> tuple[list[Any], list[Any]]:

@@ -40,7 +40,7 @@ class ShardGradient(Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is aten.detach.default:
             return cls(args[0].value)
         other = _collective if op.namespace == "c10d" else _on_elements
@@ -147,6 +147,8 @@ def _scale(op: Any, target: Any, *rest: Any, **kwargs: Any) -> Any:
     for value in values:
         if isinstance(number, Tensor):
             number = number.reshape(()).to(value.like.device, torch.float32)
+        else:
+            number = float(number)
         if not rest:
             value.terms, value.factor = [], 1.0
         else:

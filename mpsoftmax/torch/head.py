@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections.abc import Callable
@@ -23,11 +24,11 @@ from mpsoftmax.core.options import Options
 from mpsoftmax.core.scores import RowScores
 from mpsoftmax.core.team import raise_on_all_ranks, require_same
 from mpsoftmax.engines.choice import engine_name
-from mpsoftmax.torch import ranking
-from mpsoftmax.torch.distributed.collectives import ranks_of
+from mpsoftmax.torch.distributed.collectives import OneRank, ranks_of
 from mpsoftmax.torch.distributed.placement import refuse_replacement
 from mpsoftmax.torch.saving import migrations, state_dicts
 from mpsoftmax.torch.state import HeadState
+from mpsoftmax.torch.step import ranking
 from mpsoftmax.torch.step.caller import Caller
 from mpsoftmax.torch.step.kind import REDUCTIONS
 from mpsoftmax.torch.step.recompute import DeviceSamplingState
@@ -120,7 +121,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         def empty(*shape: int, dtype: str = "float32") -> Tensor:
             return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
-        rows = len(self._state.classes)
+        # See `shrink_meta_parameters`.
+        rows = options.num_classes if empty(0).is_meta else len(self._state.classes)
         weight = empty(rows, *options.class_shape, dtype=options.weight_dtype)
         self.register_parameter("weight", torch.nn.Parameter(weight))
         self.register_parameter("bias", torch.nn.Parameter(empty(rows)) if bias else None)
@@ -151,6 +153,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             self.bias.zero_()
         if running := options.margin_state:
             self.get_buffer(running.name).copy_(torch.tensor(running.initial))
+        state.note_step()
 
     def _assign(self, options: Options) -> None:
         if self._state.in_users_graph and options != self._options:
@@ -227,12 +230,14 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
 
     def set_weight(self, weight: Any) -> None:
         self._state.matrix("head.set_weight").set("weight", _on_host(weight))
+        self._state.note_step()
 
     def get_bias(self) -> np.ndarray:
         return self._state.matrix("head.get_bias").get("bias")
 
     def set_bias(self, bias: Any) -> None:
         self._state.matrix("head.set_bias").set("bias", _on_host(bias))
+        self._state.note_step()
 
     def save(self, directory: PathLike) -> None:
         """Write a checkpoint that loads on any shard count, in either framework."""
@@ -241,6 +246,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     def load(self, directory: PathLike, *, allow_fewer_classes: bool = False) -> None:
         """With `allow_fewer_classes`, a smaller head's checkpoint fills the first classes."""
         self._state.matrix("head.load").load(directory, allow_fewer_classes)
+        self._state.note_step()
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, {self.in_features}, margin={self._options.margin}"
@@ -248,9 +254,23 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias"):
             refuse_replacement(value)
+            value = self._fitted(name, value)
+        elif name == "class_range" and self.class_range.is_meta:
+            value = value.new_tensor([self._state.classes.start, self._state.classes.stop])
         super().__setattr__(name, value)
         if name in ("weight", "bias") and isinstance(value, torch.nn.Parameter):
             self._state.adopt_parameters()
+
+    def _fitted(self, name: str, value: Any) -> Any:
+        """`from_pretrained` makes a model on the meta device, and assigns it whole parameters."""
+        loading = getattr(getattr(self, name, None), "is_meta", False)
+        if not (loading and isinstance(value, torch.nn.Parameter)) or value.is_meta:
+            return value
+        if (rows := state_dicts.own_rows(self._state, value)) is value:
+            return value
+        fitted = torch.nn.Parameter(rows, value.requires_grad)
+        vars(fitted).update(vars(value))
+        return fitted
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
@@ -261,7 +281,9 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         state_dicts.fit(self._state, state, prefix, metadata)
+        self._state.shrink_meta_parameters()
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self._state.note_step()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follow a parent to another device, but keep the types when it is cast."""
@@ -270,6 +292,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             trial = fn(tensor.new_empty(0))
             return fn(tensor) if trial.dtype == tensor.dtype else tensor.to(trial.device)
 
+        if self.weight.is_meta and not fn(self.weight.new_empty(0)).is_meta:
+            self._state.shrink_meta_parameters()
         # The gradients go first, since an unstored one needs the weight where it was.
         gradients = [None if p.grad is None else move_only(p.grad) for p in self._state.parameters]
         self.zero_grad()
@@ -279,14 +303,33 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         self._state.adopt_parameters()
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _attributes(self) -> dict[str, Any]:
         attributes = super().__getstate__()
         del attributes["_state"], attributes["_caller"]
         return attributes | {f"_{name}": getattr(self._state, name) for name in _STORED}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedSoftmaxHead:
+        twin, ledger = memo.setdefault(id(self), object.__new__(type(self))), self._state.ledger
+        attributes = copy.deepcopy(self._attributes(), memo)
+        twin.__setstate__(attributes | {"_name": ledger and ledger.child_name(is_copy=True)})
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle of a sharded head holds a whole one, on the host."""
+        if not self._state.sharded:
+            return self._attributes()
+        whole = {name: array.to("cpu", copy=True) for name, array in self.state_dict().items()}
+        parameters = {
+            name: None if own is None else torch.nn.Parameter(whole[name], own.requires_grad)
+            for name, own in self._parameters.items()
+        }
+        buffers = {name: whole.get(name) for name in self._buffers}
+        changes = {"_parameters": parameters, "_buffers": buffers, "_ranks": OneRank()}
+        return self._attributes() | changes | {"_follows_default_group": True}
+
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         attributes = migrations.pickled_head(attributes)
-        stored = [attributes.pop(f"_{name}") for name in _STORED]
+        stored = [attributes.pop(f"_{name}", None) for name in (*_STORED, "name")]
         super().__setstate__(attributes)
         self._start(*stored)
         self._state.adopt_parameters()

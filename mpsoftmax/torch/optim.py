@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ from mpsoftmax.core.shard import Shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.rounding import NoiseKey
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
+from mpsoftmax.torch import compat
+from mpsoftmax.torch.distributed.placement import check_optimizer, step_hooks
 from mpsoftmax.torch.gradient import value_of
 from mpsoftmax.torch.saving import migrations, state_dicts
 from mpsoftmax.torch.state import Deferral, HeadState, heads_of
@@ -49,6 +51,7 @@ class _Head(NamedTuple):
 class _ShardOptimizer(torch.optim.Optimizer):
     # GradScaler then hands over its scale and overflow flag, and does not wait for the GPU.
     _step_supports_amp_scaling = True
+    knows_its_heads = True
 
     def __init__(self, trained: Trained, defaults: Group) -> None:
         lr = defaults["lr"]
@@ -77,7 +80,8 @@ class _ShardOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy trains a copy of the head."""
-        return super().__getstate__() | {"heads": [head.module for head in self._heads.values()]}
+        heads = [(entry.module, head.ranks) for head, entry in self._heads.items()]
+        return super().__getstate__() | {"heads": heads}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` comes through here too, without the heads.
@@ -106,8 +110,20 @@ class _ShardOptimizer(torch.optim.Optimizer):
             )
         super().load_state_dict(migrations.optimizer_state(self, state_dict))
 
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        """A small head's step is bound by the host, and PyTorch's wrapper is a tenth of that."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+            chosen = observed if compat.step_is_observed(self, len(step_hooks)) else func
+            return chosen(self, *args, **kwargs)
+
+        return torch.compiler.disable(step)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
-        # PyTorch's method starts a profiler's record, and a small head's step is bound by the host.
+        # PyTorch's method has such a wrapper too.
         for group in self.param_groups:
             for parameter in group["params"]:
                 if set_to_none or parameter.grad is None:
@@ -115,13 +131,13 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 else:
                     parameter.grad.detach().zero_()
 
-    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """It clears a head's gradient, which cannot be computed once the weight has changed."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        check_optimizer(self)
         groups = {id(p): g for g in self.param_groups for p in g["params"] if p.grad is not None}
         scaling = [getattr(self, "grad_scale", None), getattr(self, "found_inf", None)]
         for head in self._heads:
@@ -131,6 +147,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 with head.ranks.failures:
                     self._step_head(head, parameters, own, scaling)
             head.end_step()
+            head.note_step()
         for group in self.param_groups if groups else ():
             if others := [p for p in group["params"] if id(p) in groups]:
                 with torch.no_grad():
@@ -141,31 +158,40 @@ class _ShardOptimizer(torch.optim.Optimizer):
         self, head: HeadState, parameters: list[Any], groups: list[Any], scaling: list[Any]
     ) -> None:
         """The lists have the weight's entry and the bias's. One without a gradient has no group."""
-        shard, deferral, replay = head.shard(parameters), *self._heads[head][1:]
+        _, deferral, replay = self._heads[head]
         values = [group and value_of(head, p.grad) for p, group in zip(parameters, groups)]
         lead = next(value for value in values if value)
         lead.require_current()
-        for value in filter(None, values):
-            if not value.terms or (value is not lead and value.losses != lead.losses):
-                value.compute()
-        if len(head.unstored) > sum(1 for value in values if value and value.terms):
-            store_gradients(head, but=values)
-        steps, scalars = [], []
+        # Unless another call has come between, the engine still points at the weight.
+        bound = lead.shard is not None and lead.shard.weight is lead.like
+        shard, replayed = (
+            lead.shard if bound else head.shard(parameters),
+            deferral.backward_replay.result,
+        )
+        device, steps, scalars, unstored = shard.weight.device, [], [], 0
+        # Graphs can repeat the step if they made its only pass, which then lies where it did.
+        alone = replayed is not None
         for parameter, value, group in zip(parameters, values, groups):
             steps.append(value and _Step(value, *self._rule(parameter, group)))
-            scalars += [self._lr(group, shard.weight.device), value.factor] if value else [None] * 2
+            if value is None:
+                continue
+            if not value.terms or (value is not lead and value.losses != lead.losses):
+                value.compute()
+            scalars += [self._lr(group, device), value.factor]
+            alone = alone and len(value.terms) == 1 and replayed.made(value.terms[0])
+            unstored += value.stored is None
+        if len(head.unstored) > unstored:
+            store_gradients(head, but=values)
         # Kernels write behind autograd's back.
         increment_version(parameters)
-        apply, replayed = partial(_apply, head, shard, steps), deferral.backward_replay.result
-        # Graphs can repeat the step if they made its only pass, which then lies where it did.
-        alone = all(len(v.terms) == 1 and replayed and replayed.made(*v.terms) for v in values if v)
+        apply = partial(_apply, head, shard, steps)
         if not alone:
             apply(*scaling, *scalars)
         else:
             operand = operand_copy_of(shard)
             arrays = [s and (s.rule, graphs.addresses(*s.state, s.steps)) for s in steps]
             signature = (replayed, operand.place, head.sampling.seed, *arrays)
-            replay(signature, apply, [*scaling, *scalars], shard.weight.device)
+            replay(signature, apply, [*scaling, *scalars], device)
             if steps[0] is not None:
                 operand.mark(shard.weight)
         for parameter, value in zip(parameters, values):
@@ -174,7 +200,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
 
     def _lr(self, group: Group, device: torch.device) -> Tensor | float:
         lr = group["lr"]
-        if graphs.capturing(device) and not (isinstance(lr, Tensor) and lr.is_cuda):
+        if not (isinstance(lr, Tensor) and lr.is_cuda) and graphs.capturing(device):
             raise ValueError(
                 f"a CUDA graph would keep the learning rate at {lr} for ever: give "
                 f"{type(self).__name__} its lr as a tensor on the GPU"
@@ -209,14 +235,17 @@ class _ShardOptimizer(torch.optim.Optimizer):
 def _apply(
     head: HeadState, shard: Shard, steps: list[Any], loss_scale: Any, overflow: Any, *scalars: Any
 ) -> None:
-    """A head's step on the device, which decides by itself whether the step happens."""
+    """A head's step on the device, which decides by itself whether the step happens.
+
+    `scalars` has a learning rate and a factor for each array that steps.
+    """
     ops, lead = shard.ops, next(step.gradient for step in steps if step)
     flags = lead.usable() + ([] if overflow is None else [overflow.sum() == 0])
     enabled = torch.stack(flags).all() if flags else ops.full((), 1).bool()
 
-    def update(array: Tensor, step: _Step, *numbers: Any) -> TensorUpdate:
+    def update(array: Tensor, step: _Step, *pair: Any) -> TensorUpdate:
         lr, scale = (
-            n.to(array.device).float() if torch.is_tensor(n) else ops.full((), n) for n in numbers
+            n.to(array.device).float() if torch.is_tensor(n) else ops.full((), n) for n in pair
         )
         scale, key = scale if loss_scale is None else scale / loss_scale.reshape(()), None
         if step.steps is not None:
@@ -226,14 +255,14 @@ def _apply(
                 key = NoiseKey.of(step.steps, head.sampling.seed, first)
         return TensorUpdate(step.rule, step.state, lr, scale, enabled, key)
 
-    parts = zip((shard.weight, shard.bias), steps, scalars[::2], scalars[1::2])
+    numbers = zip(scalars[::2], scalars[1::2])
     fused: list[TensorUpdate | None] = [None, None]
     stored = []
-    for place, (array, step, lr, factor) in enumerate(parts):
+    for place, (array, step) in enumerate(zip((shard.weight, shard.bias), steps)):
         if step and step.gradient.stored is None:
-            fused[place] = update(array, step, lr, factor)
+            fused[place] = update(array, step, *next(numbers))
         elif step:
-            stored.append((update(array, step, lr, factor), array, step.gradient.stored))
+            stored.append((update(array, step, *next(numbers)), array, step.gradient.stored))
     with torch.autocast(shard.weight.device.type, enabled=False):
         if any(fused):
             lead.queue().step(shard, *fused)

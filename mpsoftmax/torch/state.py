@@ -19,6 +19,7 @@ from mpsoftmax.engines.choice import engine_name, make_shard
 from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.distributed.collectives import OneRank, Ranks
+from mpsoftmax.torch.saving.row_server import Ledger, ledger_for
 from mpsoftmax.torch.step.device_checks import LaterChecks
 from mpsoftmax.torch.step.graphs import Replay
 
@@ -35,7 +36,8 @@ class WatchedParameter(torch.nn.Parameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value is not self:
+        # A move is no write. One rank may move its model to the CPU before it saves.
+        if value is not self and value.device == self.device:
             increment_version(self)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
@@ -57,7 +59,9 @@ class Deferral:
 
 
 class HeadState:
-    """It holds neither the module nor its parameters, since their gradients hold it."""
+    """It does not keep the module alive, since the parameters' gradients hold it."""
+
+    ledger: Ledger | None
 
     def __init__(
         self,
@@ -67,6 +71,7 @@ class HeadState:
         sampling: SamplingState,
         fixed_batch: bool,
         follows_default_group: bool,
+        name: int | None = None,
     ) -> None:
         self.module: Any = weakref.ref(module)
         self.options, self.ranks, self.sampling = options, ranks, sampling
@@ -82,17 +87,25 @@ class HeadState:
         # The ids of the module's own parameters, and of those that have our hook.
         self.own: list[int] = []
         self.hooked: set[int] = set()
-        # The same on every rank.
-        self.name = self.ranks.hosts.listener.meetings if isinstance(self.ranks, Ranks) else 0
+        self._open_ledger(name)
         heads[module] = self
+
+    def _open_ledger(self, name: int | None = None) -> None:
+        """The name is the same on every rank. A new head's follows from the meetings so far."""
+        self.name, self.ledger, self.sharded = 0, None, isinstance(self.ranks, Ranks)
+        if isinstance(self.ranks, Ranks):
+            self.name = self.ranks.hosts.listener.meetings if name is None else name
+            self.ledger = ledger_for(self.ranks, self.module(), self.name)
+            self.ledger.runs_ahead = self.fixed_batch
+
+    def note_step(self) -> None:
+        """After a write that every rank makes, each in its own way."""
+        if self.ledger is not None:
+            self.ledger.note_step()
 
     @property
     def classes(self) -> range:
         return shard_ranges(self.options.num_classes, self.ranks.size)[self.ranks.rank]
-
-    @property
-    def sharded(self) -> bool:
-        return isinstance(self.ranks, Ranks)
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -118,6 +131,9 @@ class HeadState:
         parameters, deferral = self.parameters, self._deferral()
         successors, self.own = dict(zip(self.own, parameters)), list(map(id, parameters))
         self.hooked &= set(self.own)
+        if self.ledger is not None and list(map(id, self.ledger.parameters)) != self.own:
+            self.ledger.parameters = parameters
+            self.note_step()
         if self._shard is not None and self._shard.weight.device != parameters[0].device:
             self._shard = None
         for optimizer in deferral.optimizers if deferral else ():
@@ -129,6 +145,12 @@ class HeadState:
         for parameter in parameters if deferral or self.sharded else ():
             if type(parameter) is torch.nn.Parameter:
                 parameter.__class__ = WatchedParameter
+
+    def shrink_meta_parameters(self) -> None:
+        """On the meta device they have all rows, since loaders compare shapes with a file's."""
+        for parameter in self.parameters:
+            if parameter.is_meta and len(parameter) != len(self.classes):
+                parameter.data = parameter.detach()[: len(self.classes)].clone()
 
     def defer(self, optimizer: torch.optim.Optimizer, state_copies: int) -> Deferral:
         deferral = self._deferral() or Deferral()
@@ -166,10 +188,10 @@ class HeadState:
             shard.budget.copies_to_come = deferral.state_copies
         return _bind(shard, parameters)
 
-    def move_to(self, ranks: Ranks | OneRank, arrays: list[Tensor]) -> None:
+    def move_to(self, ranks: Ranks, arrays: list[Tensor]) -> None:
         """Hold other classes from now on, in the same parameters and for the same optimizers."""
         self.ranks, self._shard = ranks, None
-        self.name = ranks.hosts.listener.meetings if isinstance(ranks, Ranks) else 0
+        self._open_ledger()
         for parameter, array in zip(self.parameters, arrays, strict=True):
             parameter.grad, parameter.data = None, array
         self.module().class_range.copy_(torch.tensor([self.classes.start, self.classes.stop]))

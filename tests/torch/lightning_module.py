@@ -53,8 +53,9 @@ class Evaluated(LightningModule):
     def predict_step(self, x):
         return self.model.head.predict(self.model.trunk(x), 2)[0]
 
-    def validation_step(self, batch, number, loader):
+    def validation_step(self, batch, batch_idx, dataloader_idx):
         head, (x, labels) = self.model.head, batch
         head.scores(ShardedEmbedding(head)(labels), labels)
+        head.label_rank(x, labels), head.predict(x, 3, exclude=labels[:, None])
         loss = head(self.model.trunk(x), labels, "none").mean()
         self.log("loss", loss, batch_size=len(x), sync_dist=True)

@@ -65,7 +65,10 @@ def _run_rank(module, name, arguments, group, environment, folder, joined, exits
             join_group()
         function(**arguments)
         if not exits:
-            dist.barrier()
+            # NCCL's barrier can return while this rank still has something to send.
+            (folder / f"{my_rank()}.done").touch()
+            while len(list(folder.glob("*.done"))) < group["world_size"]:
+                time.sleep(0.01)
     except BaseException:
         if exits:
             raise
@@ -79,13 +82,13 @@ def run_ranks(function, size, backend="gloo", *, joined=True, exits=False, **arg
     """Runs `function(**arguments)` on each rank, and fails as soon as one does.
 
     Unless `joined`, the function calls `join_group` itself. With `exits`, each rank ends as a
-    program does, without a barrier, and their statuses are returned.
+    program does, without waiting, and their statuses are returned.
     """
     with tempfile.TemporaryDirectory() as temporary:
         folder, processes = Path(temporary), []
         group = {"backend": backend, "init_method": (folder / "store").as_uri(), "world_size": size}
         for rank in range(size):
-            place = group | {"rank": rank, "timeout": timedelta(seconds=200)}
+            place = group | {"rank": rank, "timeout": timedelta(seconds=HANG_SECONDS + 20)}
             job = (function.__module__, function.__name__, arguments, place)
             options = (environment_of(rank, backend), folder, joined, exits)
             processes.append(start_process(_run_rank, *job, *options))

@@ -54,7 +54,13 @@ def main(folder):
         )
         dense.train(range(4), max_norm=0.2, accumulate=2).assert_equals(model)
 
-        accelerator.step = 0
+        accelerator.save_state(folder / "state")
+        accelerator.wait_for_everyone()
+        train(accelerator, ddp, optimizers, range(8, 10), lambda m: None)
+        accelerator.load_state(folder / "state")
+        train(accelerator, ddp, optimizers, range(4, 6), lambda m: None)
+        dense.train(range(4, 6), accumulate=2).assert_equals(model)
+        accelerator.free_memory()
 
 
 def test_accelerate(tmp_path):
@@ -74,7 +80,7 @@ def test_accelerate(tmp_path):
                 "--nproc-per-node=2",
             ],
             "train_accelerate.py",
-            "head.json",
+            "model.safetensors",
         ),
     ],
     ids=["lightning", "accelerate"],

@@ -6,7 +6,11 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import _default_to_fused_or_foreach
+from torch.optim.optimizer import (
+    _default_to_fused_or_foreach,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._foreach_utils import _has_foreach_support
 
 from mpsoftmax.torch import ShardedSoftmaxHead, ShardSGD, compat
@@ -18,7 +22,8 @@ aten = torch.ops.aten
 def test_versions_and_schemas():
     tensor = torch.zeros(3)
     tensor[:1].detach().add_(1)
-    assert compat.version(tensor) == 1 and compat.viewed_tensor(tensor[1:]) is tensor
+    assert compat.version(tensor) == 1
+    assert compat.metadata_of(torch.nn.Linear(1, 1).state_dict()) == {"": {"version": 1}}
     assert compat.writes(aten.add_.Tensor) and not compat.writes(aten.add.Tensor)
 
 
@@ -41,6 +46,22 @@ def test_the_head_keeps_pytorchs_fast_paths(monkeypatch):
     assert compat.takes_hooks(optimizer)
     assert compat.skips_on_device(torch.optim.SGD(head.parameters(), fused=True))
     assert not compat.skips_on_device(torch.optim.SGD(head.parameters()))
+
+
+def test_hooks_and_the_profiler_see_a_shard_optimizers_step():
+    optimizer, seen = ShardSGD(ShardedSoftmaxHead(5, 4), 0.1), []
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *_: seen.append(None)):
+            optimizer.step()
+    assert len(seen) == 4
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#ShardSGD.step" in [event.name for event in profile.events()]
 
 
 @on_ranks(2, ["gloo"])

@@ -54,10 +54,11 @@ def test_a_step_inside_the_users_own_graph():
             optimizer.step()
             optimizer.zero_grad()
 
+    batches = [my_batch(number, 29) for number in range(6)]
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        for number in range(6):
-            for static, array in zip((x, y), my_batch(number, 29)):
+        for number, batch in enumerate(batches):
+            for static, array in zip((x, y), batch):
                 static.copy_(array)
             if number == 2:
                 with torch.cuda.graph(graph, stream=stream):

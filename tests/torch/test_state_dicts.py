@@ -1,27 +1,28 @@
-"""State dicts of shards: `torch.distributed.checkpoint`, `torch.save` and safetensors."""
+"""`torch.distributed.checkpoint`, in which each rank writes and reads its own rows."""
 
 import copy
 import io
-import warnings
 from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from mpsoftmax.torch import AdaFace, keep_sharded
+from mpsoftmax.torch import AdaFace, keep_sharded, local_state_dict
+from mpsoftmax.torch.saving.row_server import RowServer
 from tests.reference import assert_close
 from tests.torch.ranks import run_ranks
 from tests.torch.wrapped import Dense, Model, arrays_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 OPTIONS = {"margin": AdaFace(scale=8), "sub_centers": 2}
-WAYS = ["save", "copied", "async", "async-writer"]
+WAYS = ["save", "copied", "sent", "async", "async-writer"]
 
 
 def wrapped(model):
@@ -74,6 +75,10 @@ def save_with_a_shard_optimizer(folder):
 
 
 def resume_with_a_shard_optimizer(folder):
+    model, optimizer = resumable(0, "float32").values()
+    weights, states = get_state_dict(model, optimizer)
+    assert "head.weight" in states["state"]
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=states)
     for dtype, tolerance in (("float32", 1e-5), ("bfloat16", 1e-2)):
         straight, resumed = resumable(0, dtype), resumable(1, dtype)
         dcp.load(resumed, checkpoint_id=folder / dtype)
@@ -88,9 +93,10 @@ def resume_with_a_shard_optimizer(folder):
 def save_in_every_way(folder):
     model = Model(bias=True)
     dcp.save({"model": model}, checkpoint_id=folder / "save")
-    copied = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
-    sent = ForkingPickler.loads(ForkingPickler.dumps(copy.deepcopy(copied)))
-    dcp.save({"model": sent}, checkpoint_id=folder / "copied")
+    # As `async_save` hands it to another process.
+    staged = DefaultStager(StagingOptions(False, False, False, False)).stage(model.state_dict())
+    sent = ForkingPickler.loads(ForkingPickler.dumps(staged))
+    dcp.save({"model": sent}, checkpoint_id=folder / "sent")
     dcp.async_save({"model": model}, checkpoint_id=folder / "async").result()
     writer = dcp.FileSystemWriter(folder / "async-writer")
     dcp.async_save({"model": model}, storage_writer=writer).result()
@@ -120,37 +126,10 @@ def sampling_goes_on_in_both_formats(folder):
         lambda model: dcp.save({"model": model}, checkpoint_id=path),
         lambda model: dcp.load({"model": model}, checkpoint_id=path),
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        sampling_goes_on(
-            lambda model: files.append(reloaded(model.state_dict())),
-            lambda model: model.load_state_dict(files.pop()),
-        )
-
-
-def a_ranks_own_file_is_as_released_and_warns_once():
-    rank = dist.get_rank()
-    for save in (reloaded, safetensors.torch.save):
-        model = Model()
-        train(wrapped(model), optimizers := model.make_optimizers(False), range(1))
-        state, rows = model.head.state_dict(), (10, 10, 9)[rank]
-        assert list(state) == ["weight", "class_range"]
-        assert state["weight"].size() == state["weight"].shape == (rows, 8)
-        assert state["weight"].data_ptr() == model.head.weight.data_ptr()
-        assert state["class_range"].tolist() == [10 * rank, 10 * rank + rows]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            copy.deepcopy(state)
-            assert not caught
-            save(state)
-            files = [reloaded(state), reloaded(optimizers[0].state_dict())]
-        assert ["only part of the head" in str(w.message) for w in caught] == [True] * (rank == 0)
-    assert {type(value) for value in files[0].values()} == {torch.Tensor}
-    model.head.load_state_dict(files[0])
-    optimizers[0].load_state_dict(files[1])
-    model.head.load_state_dict(state, assign=True)
-    assert isinstance(model.head.weight, torch.nn.Parameter)
-    assert type(model.head.class_range) is torch.Tensor
+    sampling_goes_on(
+        lambda model: files.append(reloaded(model.state_dict())),
+        lambda model: model.load_state_dict(files.pop()),
+    )
 
 
 def a_state_with_no_whole_is_refused(folder):
@@ -158,16 +137,19 @@ def a_state_with_no_whole_is_refused(folder):
     train(wrapped(model), [optimizer := torch.optim.Adafactor(model.parameters())], range(1))
     with pytest.raises(dcp.CheckpointException, match="no meaning on other ranks"):
         dcp.save({"optimizer": optimizer}, checkpoint_id=folder / "adafactor")
+    with pytest.raises(ValueError, match="local_state_dict"):
+        reloaded(optimizer.state_dict())
+    optimizer.load_state_dict(reloaded(local_state_dict(optimizer)))
 
 
 def save(folder):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*only part")
+    with mock.patch.object(RowServer, "fetch", side_effect=AssertionError("rows were fetched")):
         save_with_pytorchs_optimizer(folder)
         save_with_a_shard_optimizer(folder)
         save_in_every_way(folder)
+    copied = {key: value.clone() for key, value in Model(bias=True).state_dict().items()}
+    dcp.save({"model": copy.deepcopy(copied)}, checkpoint_id=folder / "copied")
     sampling_goes_on_in_both_formats(folder)
-    a_ranks_own_file_is_as_released_and_warns_once()
     a_state_with_no_whole_is_refused(folder)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -46,10 +45,13 @@ class Ranks:
     def __deepcopy__(self, memo: object) -> Ranks:
         return self
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a sharded head's optimizer cannot be pickled: save its state_dict()")
+
     def named(self, call: str) -> Ranks:
         """The same ranks, whose errors name this call if only some of them make it."""
-        named = copy.copy(self)
-        named._call = call
+        named = object.__new__(Ranks)
+        vars(named).update(vars(self), _call=call)
         return named
 
     def allgather(self, value: Any) -> list[Any]:

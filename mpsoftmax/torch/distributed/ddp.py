@@ -1,4 +1,4 @@
-"""`keep_sharded`, and moving a head between a whole copy on each rank and shards."""
+"""`keep_sharded`, which also shards a head that was made before the process group."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mpsoftmax.core.partition import as_slice, blocks_of, shard_ranges
+from mpsoftmax.core.partition import as_slice, shard_ranges
 from mpsoftmax.core.team import require_same
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.distributed.collectives import OneRank, ranks_of
+from mpsoftmax.torch.distributed.collectives import Ranks, ranks_of
 from mpsoftmax.torch.distributed.hosts import backends_of
 from mpsoftmax.torch.distributed.placement import placements, watch_steps
 from mpsoftmax.torch.saving import state_dicts
-from mpsoftmax.torch.saving.state_tensors import ShardRows
 from mpsoftmax.torch.state import HeadState, heads_in
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -50,7 +49,7 @@ def keep_sharded(model: Model) -> Model:
 
 
 def _shard(head: HeadState) -> None:
-    if (ranks := ranks_of(None)).size == 1:
+    if not isinstance(ranks := ranks_of(None), Ranks):
         return
     team = ranks.named("keep_sharded")
     require_same(team, head.shared_settings)
@@ -59,33 +58,18 @@ def _shard(head: HeadState) -> None:
     sampling.seed, sampling.calls = team.allgather((sampling.seed, sampling.calls))[0]
     for tensor in (*head.parameters, *head.module().buffers()):
         if not tensor.is_meta:
-            _broadcast(tensor.detach(), 0, tensor.detach())
+            _broadcast(tensor.detach())
     head.move_to(ranks, [p.detach()[classes].clone() for p in head.parameters])
     watch_steps()
+    for optimizer in list(state_dicts.watched):
+        state_dicts.watch(optimizer)
 
 
-def make_whole(head: HeadState) -> None:
-    """Give each rank a copy of all rows, on its host."""
-    shards = [ShardRows.of(p.detach(), rows=state_dicts.rows_of(head)) for p in head.parameters]
-    head.move_to(OneRank(), [gather(shard, keep=True) for shard in shards])
-
-
-def gather(shard: ShardRows, keep: bool) -> Tensor:
-    """All rows on the host, or none unless `keep`. Every rank of the default group calls it."""
-    mine, _, shape = shard._stored_part()
-    whole = mine.new_empty(shape if keep else 0, device="cpu")
-    for rank, classes in enumerate(shard_ranges(shape[0], dist.get_world_size())):
-        rows = mine if rank == dist.get_rank() else mine[:1].expand(len(classes), *shape[1:])
-        _broadcast(rows, rank, whole[as_slice(classes)] if keep else None)
-    return whole
-
-
-def _broadcast(rows: Tensor, source: int, out: Tensor | None) -> None:
-    """Copy one rank's `rows` to `out`, through a small buffer on a device that the group takes."""
+def _broadcast(rows: Tensor) -> None:
+    """Rank 0's, through a small buffer on a device that the group takes."""
     on_host = rows.device.type == "cpu"
     device = "cuda" if on_host and "cpu" not in backends_of(None) else rows.device
-    for block in blocks_of(range(len(rows)), max(1, _BLOCK_ELEMENTS // rows[0].numel())):
-        buffer = rows[as_slice(block)].to(device, copy=True, memory_format=torch.contiguous_format)
-        dist.broadcast(buffer, source)
-        if out is not None:
-            out[as_slice(block)] = buffer
+    for block in rows.split(max(1, _BLOCK_ELEMENTS // rows[0].numel())):
+        buffer = block.to(device, copy=True, memory_format=torch.contiguous_format)
+        dist.broadcast(buffer, 0)
+        block.copy_(buffer)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mpsoftmax.core.team import Team
 from mpsoftmax.torch import compat
+from mpsoftmax.torch.distributed.collectives import Ranks
 from mpsoftmax.torch.state import HeadState, heads_in
 
 _SAMPLES = 64
@@ -89,3 +90,13 @@ def ranks_agree(tensors: Sequence[Tensor], group: Any) -> list[bool]:
         store.wait(ranks, PATIENCE)
     others = [json.loads(store.get(rank)) for rank in ranks if store.check([rank])]
     return [not any(map(_differ, mine, theirs)) for theirs in others]
+
+
+def is_another_ranks(head: HeadState, arrays: Sequence[Tensor]) -> bool:
+    """Whether a rank of the head has the same arrays, which have not merely been filled alike."""
+    varied = [array for array in arrays if array.min() != array.max()]
+    return (
+        isinstance(head.ranks, Ranks)
+        and bool(varied)
+        and any(ranks_agree(varied, head.ranks.group))
+    )

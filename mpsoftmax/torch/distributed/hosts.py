@@ -40,17 +40,16 @@ class Hosts:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size, self.timeout = group.rank(), group.size(), compat.timeout_of(group)
-        self._address = dist.PrefixStore("mpsoftmax", compat.store_of(group))
+        self._address: Any = dist.PrefixStore("mpsoftmax", compat.store_of(group))
         try:
-            self.gloo: Any = dist.ProcessGroupGloo(
-                self._address, self.rank, self.size, self.timeout
-            )
+            gloo: Any = dist.ProcessGroupGloo(self._address, self.rank, self.size, self.timeout)
         except RuntimeError as error:
             raise RuntimeError(
                 f"the head's ranks could not connect over gloo ({error}). Every rank of the group "
                 "must make the head. If this machine's name resolves to a loopback address, set "
                 "GLOO_SOCKET_IFNAME to a network interface that the other machines can reach"
             ) from error
+        self.gloo = gloo
         # A restarted job may find its old messages in the store, so they go under a new name.
         name = torch.tensor([secrets.randbits(62)], device="cpu")
         self.gloo.broadcast(name, 0).wait()
@@ -58,13 +57,19 @@ class Hosts:
         store = dist.PrefixStore(str(name.item()), self._address.clone())
         self.nccl = backends_of(group).get("cuda") == "nccl"
         self.listener = Listener(store, group, self.nccl)
-        # Called at each point of the program that no rank gets through until all have reached it.
-        self.on_sync: Callable[[], None] = lambda: None
+        self.syncs = 0
+        self.on_sync: Callable[[int], None] | None = None
         # A row from each rank, and a last row to send.
         self._table = np.zeros((self.size + 1, _COLUMNS), np.int64)
         with torch.inference_mode(False):
             self._rows = [torch.from_numpy(row) for row in self._table]
         self._work: Any = None
+
+    def note_sync(self) -> None:
+        """At each point of the program that no rank gets through until all have reached it."""
+        self.syncs += 1
+        if (on_sync := self.on_sync) is not None:
+            on_sync(self.syncs)
 
     def start_meeting(self, call: str, numbers: Sequence[int]) -> Callable[[], list[list[int]]]:
         """The result waits for every rank's numbers."""
@@ -72,7 +77,7 @@ class Hosts:
             self.wait(self._work)
         self.listener.raise_if_any()
         self.listener.meetings += 1
-        self.on_sync()
+        self.note_sync()
         self._table[-1, : len(numbers) + 1] = (zlib.crc32(call.encode()), *numbers)
         self._work = self.gloo.allgather([self._rows[:-1]], self._rows[-1:])
         return partial(self._finish_meeting, call, len(numbers))

@@ -25,7 +25,7 @@ POLL_SECONDS = 0.25
 GRACE_SECONDS = 5.0
 # A rank that has been past a call for this long is not about to make it.
 ABSENT_SECONDS = 2.0
-# An ending rank gives up on a store that has not answered for this long.
+# An ending rank gives up on a store, or on other ranks, that have been silent for this long.
 _SILENT_SECONDS = 30.0
 
 
@@ -51,15 +51,14 @@ class Waiting(NamedTuple):
 class Listener:
     """As a context, it announces an error to the other ranks."""
 
-    def __init__(self, store: dist.Store, group: dist.ProcessGroup, nccl: bool) -> None:
+    def __init__(self, store: Any, group: dist.ProcessGroup, nccl: bool) -> None:
         self.store, self.rank, self.size = store, group.rank(), group.size()
         self._group, self._nccl = weakref.ref(group), nccl
         self.meetings, self.ended = 0, False
         # Whether this rank stays at its program's end, until the others have ended too.
         self.stays = False
-        # For other kinds of message, and for every poll.
-        self.handlers: dict[type, Callable[[Any], None]] = {}
-        self.chores: list[Callable[[], None]] = []
+        self.on_request: Callable[[Any], None] | None = None
+        self.on_poll: Callable[[], None] | None = None
         self._error: str | None = None
         self._read, self._reading, self._polled = 0, threading.Lock(), time.monotonic()
         self._failures, self._last_failure = 0, ("", 0.0)
@@ -121,8 +120,8 @@ class Listener:
                     self._error = self._error or message.text
                 elif isinstance(message, Waiting):
                     self._waiting.append((message, time.monotonic()))
-                elif type(message) in self.handlers:
-                    self.handlers[type(message)](message)
+                elif (on_request := self.on_request) is not None:
+                    on_request(message)
 
     def _check_those_that_wait(self) -> None:
         waiting, self._waiting, now = self._waiting, [], time.monotonic()
@@ -146,8 +145,10 @@ class Listener:
         """Whether to go on listening."""
         self._read_messages()
         self._check_those_that_wait()
-        for chore in self.chores:
-            chore()
+        if (on_poll := self.on_poll) is not None:
+            on_poll()
+        if not self.ended and any(other.call is None for other, _ in self._waiting):
+            self.store.add("pulse", 1)
         self._polled, (text, when) = time.monotonic(), self._last_failure
         if self._failures % self.size and self._polled - when >= GRACE_SECONDS:
             self._error = text
@@ -167,8 +168,11 @@ class Listener:
         self.ended = True
         self.say_waiting(None)
         self.store.add("ended", 1)
-        while self.store.add("ended", 0) < self.size:
-            if not self.poll():
+        pulse, heard = 0, time.monotonic()
+        while self.stays and self.store.add("ended", 0) < self.size:
+            if pulse != (pulse := self.store.add("pulse", 0)):
+                heard = time.monotonic()
+            if not self.poll() or time.monotonic() - heard > _SILENT_SECONDS:
                 return
             time.sleep(POLL_SECONDS / 2)
         # The store may live in rank 0's process, so that goes last.

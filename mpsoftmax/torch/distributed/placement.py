@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,7 +16,10 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.distributed import drift
@@ -27,6 +32,7 @@ COMPARE_EVERY = 50
 _KEEP_SHARDED = "call mpsoftmax.torch.keep_sharded(model)"
 
 placements: weakref.WeakKeyDictionary[HeadState, Placement] = weakref.WeakKeyDictionary()
+step_hooks: list[Any] = []
 _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -73,10 +79,11 @@ class Placement:
             raise ValueError(self._fault)
         if not head.sharded:
             return
-        class_range, parameters = head.module().class_range, head.parameters
-        seen = (id(class_range), compat.version(class_range), id(parameters[0].untyped_storage()))
+        module = head.module()
+        class_range, memory = module.class_range, module.weight.untyped_storage()
+        seen = (id(class_range), compat.version(class_range), id(memory))
         if seen != self._checked:
-            _refuse_flattening(head, parameters)
+            _refuse_flattening(head, head.parameters)
             if class_range[0] != head.classes.start:
                 raise ValueError(_overwritten("the head"))
             self._checked = seen
@@ -84,6 +91,8 @@ class Placement:
     def check_training(self, head: HeadState) -> None:
         """In each call that trains the head, once its ranks have agreed on it."""
         self._calls += 1
+        if self._calls == 1 and head.ranks.size > 1 and head.ranks.rank == 0:
+            _warn_unless_the_whole_fits(head)
         due = self._calls <= 2 or self._calls % COMPARE_EVERY == 0
         # `fixed_batch` promises a step that waits for nothing, unless DDP waits anyway.
         if due and head.ranks.size > 1 and (self.model() is not None or not head.fixed_batch):
@@ -120,6 +129,18 @@ class Placement:
             )
 
 
+def _warn_unless_the_whole_fits(head: HeadState) -> None:
+    """Now, and not after the run. An optimizer's file may have two arrays of the weight's size."""
+    size = head.parameters[0][0].nbytes * head.options.num_classes
+    if 3 * size > (free := psutil.virtual_memory().available):
+        warnings.warn(
+            f"all rows of the head take {size / 2**30:.1f} GiB, and its optimizer's state up to "
+            f"twice that. This host has {free / 2**30:.1f} GiB free, so saving a state_dict() may "
+            f"fail: {state_dicts.LEAN_WAYS}",
+            stacklevel=2,
+        )
+
+
 def _is_whole_on_each_rank(head: HeadState) -> bool:
     """Whether it was made for the default group before that existed."""
     return head.ranks.size == 1 and head.follows_default_group and _world_size() > 1
@@ -146,7 +167,7 @@ def refuse_replacement(value: Any) -> None:
             "the head shards itself, and FSDP would mix up its shards: pass "
             "ignored_params=set(head.parameters()) to fully_shard, or keep the head outside"
         )
-    if type(compat.viewed_tensor(value)).__name__ == "FlatParameter":
+    if compat.is_flattened_by_fsdp(value):
         raise ValueError(
             "the head shards itself, and FullyShardedDataParallel would mix up its shards: pass "
             "ignored_states=[head], or keep the head outside"
@@ -180,15 +201,22 @@ def _watch_wrapping() -> None:
     register_module_module_registration_hook(hook)
 
 
+def check_optimizer(optimizer: Optimizer) -> None:
+    """Before each step. Only the first does any work."""
+    if optimizer not in _checked and (heads := heads_of(optimizer)):
+        if all(placements[head].check_optimizer(head, optimizer) for head in heads):
+            _checked.add(optimizer)
+        state_dicts.watch(optimizer)
+
+
 @cache
 def watch_steps() -> None:
-    """A head cannot know who holds its weight. Only programs of several ranks get this hook."""
+    """A head cannot know who holds its weight. Only programs of several ranks get these hooks."""
 
-    @torch.compiler.disable
-    def hook(optimizer: Optimizer, *_: Any) -> None:
-        if optimizer not in _checked and (heads := heads_of(optimizer)):
-            if all(placements[head].check_optimizer(head, optimizer) for head in heads):
-                _checked.add(optimizer)
-            state_dicts.watch(optimizer)
+    def hook_of(function: Callable[[Optimizer], None]) -> Callable[..., None]:
+        eager = torch.compiler.disable(function)
+        # A Shard optimizer's step calls both functions itself, which is quicker.
+        return lambda o, *_: None if getattr(o, "knows_its_heads", False) else eager(o)
 
-    register_optimizer_step_pre_hook(hook)
+    step_hooks.append(register_optimizer_step_pre_hook(hook_of(check_optimizer)))
+    step_hooks.append(register_optimizer_step_post_hook(hook_of(state_dicts.note_step)))

@@ -11,6 +11,7 @@ from mpsoftmax.torch.embedding import ShardedEmbedding
 from mpsoftmax.torch.state import HeadState
 from mpsoftmax.torch.step import inputs
 from mpsoftmax.torch.step.kind import LOOKUP, REDUCTIONS, decode_mode
+from mpsoftmax.torch.step.ranking import RANK_MODE
 
 
 def join_until_all_finish(heads: Iterable[HeadState]) -> None:
@@ -26,8 +27,11 @@ def _call_without_rows(head: HeadState, mode: int) -> None:
     x = torch.empty((0, head.options.width), dtype=torch.float32, device=module.device)
     labels, (recording, result) = x.new_empty(0, dtype=torch.int64), decode_mode(mode)
     with torch.set_grad_enabled(recording):
-        if mode < 0:
-            module.predict(x, -mode)
+        if mode == RANK_MODE:
+            module.label_rank(x, labels)
+        elif mode < 0:
+            k, excludes = divmod(-mode, 2)
+            module.predict(x, k, labels[:, None] if excludes else None)
         elif result == LOOKUP:
             ShardedEmbedding(module)(labels)
         elif result < len(REDUCTIONS):

@@ -70,7 +70,7 @@ class _States:
         if value.shape != parameter.shape:
             raise ValueError(
                 f"{self._kind} keeps a {tuple(value.shape)} state for a {tuple(parameter.shape)} "
-                "shard, which has no meaning on other ranks: use its state_dict() on each rank"
+                "shard, which has no meaning on other ranks: save its local_state_dict on each"
             )
         head = self._heads[id(parameter)]
         return ShardedArray(head.options.num_classes, head.matrix().shards, [value])
@@ -153,6 +153,9 @@ class _States:
             for place, entries in enumerate(stored.values["state"])
             if entries
         }
+        for place, values in state.items():
+            if head := self._heads.get(id(self._parameters[place][1])):
+                values.update(state_dicts.own_rows_tag(head.classes))
         state_dicts.watch(self._optimizer)
         self._optimizer.load_state_dict({"state": state, "param_groups": groups})
 

@@ -1,110 +1,211 @@
-"""The state dicts of a head and of its optimizers: they give this rank's rows, and take all."""
+"""The state dicts of a head and of its optimizers. They stand for all classes, on every rank."""
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from mpsoftmax.core.matrix import warn_of_a_lost_margin
+from mpsoftmax.core.partition import as_slice
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.saving.state_tensors import ClassRange, Rows, ShardRows, ShardSummary
-from mpsoftmax.torch.state import HeadState, heads
+from mpsoftmax.torch.distributed import drift
+from mpsoftmax.torch.saving.entries import ClassRange, ShardSummary, WholeRows
+from mpsoftmax.torch.state import HeadState, heads_of
 
 StateDict = dict[str, Any]
+_RANGE = "class_range"
+LEAN_WAYS = "save with head.save and save_optimizer, or with torch.distributed.checkpoint"
 
-_rows: weakref.WeakKeyDictionary[HeadState, Rows] = weakref.WeakKeyDictionary()
-_watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# For each optimizer, its name in the ledger of each sharded head that it trains.
+watched: weakref.WeakKeyDictionary[Optimizer, dict[HeadState, int]] = weakref.WeakKeyDictionary()
+
+
+def local_state_dict(module_or_optimizer: torch.nn.Module | Optimizer) -> StateDict:
+    """Its `state_dict()` with only this rank's rows, for a file that only this rank can load."""
+    state = module_or_optimizer.state_dict()
+    if isinstance(module_or_optimizer, torch.nn.Module):
+        state.update({key: _local(value) for key, value in state.items()})
+        return state
+    for key, values in state["state"].items():
+        parts = [value.classes for value in values.values() if isinstance(value, WholeRows)]
+        state["state"][key] = {name: _local(value) for name, value in values.items()}
+        state["state"][key] |= own_rows_tag(parts[0]) if parts else {}
+    return state
+
+
+def own_rows_tag(classes: range) -> StateDict:
+    """Beside a parameter's optimizer state, it says whose rows these are."""
+    return {_RANGE: [classes.start, classes.stop]}
+
+
+def _local(value: Any) -> Any:
+    if isinstance(value, ClassRange):
+        return torch.tensor([value.classes.start, value.classes.stop], device=value.device)
+    return value.local if isinstance(value, WholeRows) else value
+
+
+def whole_rows(head: HeadState, rows: Tensor, place: int, *state: Any) -> WholeRows:
+    """Of the parameter at this place, or of its `state`: an optimizer's name, and a key there."""
+    ledger, total, owners = head.ledger, head.options.num_classes, [head.module(), *state[2:]]
+    assert ledger is not None
+    optimizer, name = state[:2] or (None, None)
+    key = (ledger.name, optimizer, place, name)
+
+    def fetch(local: Tensor) -> Tensor:
+        live, size = ledger.find(key), local[0].nbytes * total
+        if head.in_users_graph:
+            raise RuntimeError(f"the replays of your CUDA graph cannot be counted: {LEAN_WAYS}")
+        if owners and live is not None and live.untyped_storage() is not local.untyped_storage():
+            raise RuntimeError("the head has moved or loaded since this state dict was taken")
+        if size > (free := psutil.virtual_memory().available):
+            raise MemoryError(
+                f"all rows of the head take {size / 2**30:.1f} GiB, and this host has "
+                f"{free / 2**30:.1f} GiB free: {LEAN_WAYS}"
+            )
+        return ledger.server.fetch(key, local, total)
+
+    # On the meta device, a parameter has all rows.
+    return WholeRows(rows[: len(head.classes)], head.classes, total, fetch, lambda: ledger.stamp)
 
 
 def mark(head: HeadState, state: StateDict, prefix: str) -> None:
-    """Make the head's entries say which part of it they are."""
-    rows, seed, calls = rows_of(head), head.sampling.seed, head.sampling.calls
-    for name, _ in head.module().named_parameters(recurse=False) if not rows.are_all else ():
-        state[prefix + name] = ShardRows.of(state[prefix + name], rows=rows)
-    record = torch.tensor([0, rows.num_classes, seed % 2**63, calls], device="cpu")
-    key = prefix + "class_range"
-    state[key] = ClassRange.of(state[key], rows=rows, record=record)
+    """Make the head's entries stand for all classes."""
+    options, seed, calls = head.options, head.sampling.seed, head.sampling.calls
+    for place, name in enumerate(("weight", "bias")) if head.ranks.size > 1 else ():
+        if prefix + name in state:
+            state[prefix + name] = whole_rows(head, state[prefix + name], place)
+    record = torch.tensor([0, options.num_classes, seed % 2**63, calls], device="cpu")
+    everything = record[:2].to(state[prefix + _RANGE].device, copy=True)
+    state[prefix + _RANGE] = ClassRange.of(everything, record, head.classes)
     # Modules keep their versions there, and `torch.save` stores it.
-    if (metadata := getattr(state, "_metadata", {}).get(prefix[:-1])) is not None:
-        metadata["sampling"] = [seed, calls]
-        metadata["margin"] = head.options.margin and repr(head.options.margin)
+    if (metadata := compat.metadata_of(state).get(prefix[:-1])) is not None:
+        metadata.update(sampling=[seed, calls], margin=options.margin and repr(options.margin))
+
+
+def own_rows(head: HeadState, value: Any) -> Any:
+    """Of an array that has every class. Other values pass."""
+    if isinstance(value, WholeRows):
+        return value.local if value.classes == head.classes else own_rows(head, value.whole())
+    whole = isinstance(value, Tensor) and value.shape[:1] == (head.options.num_classes,)
+    # A view would keep the whole array alive.
+    return (
+        value.detach()[as_slice(head.classes)].clone() if whole and head.ranks.size > 1 else value
+    )
+
+
+def _require_own(head: HeadState, stored: list[int], what: str) -> None:
+    if stored != (mine := [head.classes.start, head.classes.stop]):
+        raise ValueError(
+            f"{what} holds classes {stored}, and this rank holds {mine}. A file of one rank's rows "
+            "loads only on the same rank of as many ranks"
+        )
 
 
 def fit(head: HeadState, state: StateDict, prefix: str, metadata: dict[str, Any]) -> None:
     """Before a load: cut a whole head down to this rank's rows, and go on with its sampling."""
-    rows, sampling = rows_of(head), metadata.get("sampling")
-    if (stored := state.get(prefix + "class_range")) is not None:
+    sampling, weight = metadata.get("sampling"), state.get(prefix + "weight")
+    if (stored := state.get(prefix + _RANGE)) is not None:
         numbers = (stored.record if isinstance(stored, ClassRange) else stored).tolist()
-        mine = [rows.classes.start, rows.classes.stop]
-        if numbers[:2] not in (mine, [0, rows.num_classes]):
-            raise ValueError(
-                f"the state dict holds classes {numbers[:2]}, and this rank holds {mine}: "
-                "use head.save and head.load to change the number of ranks"
-            )
-        state[prefix + "class_range"] = torch.tensor(mine, device=stored.device)
+        # Averaging whole state dicts may have rounded the second number.
+        if numbers[0] or (weight is not None and len(weight) != head.options.num_classes):
+            _require_own(head, numbers[:2], "the state dict")
+        mine = [head.classes.start, head.classes.stop]
+        state[prefix + _RANGE] = torch.tensor(mine, device=stored.device)
         sampling = numbers[2:] or sampling
-    for name, _ in head.module().named_parameters(recurse=False):
-        if prefix + name in state:
-            state[prefix + name] = rows.take(state[prefix + name])
+    for key in {prefix + "weight", prefix + "bias"} & state.keys():
+        state[key] = own_rows(head, state[key])
+        if head.sharded and state[key].untyped_storage().nbytes() > state[key].nbytes:
+            state[key] = state[key].clone()
     warn_of_a_lost_margin(metadata.get("margin"), head.options)
-    if sampling and prefix + "weight" in state:
+    if sampling and weight is not None:
         seed, head.sampling.calls = sampling
         if head.options.seed is None:
             head.sampling.seed = seed
 
 
 def watch(optimizer: Optimizer) -> None:
-    """Give the optimizer's state dicts the same two habits, for the shards that it trains."""
+    """Register hooks that make its sharded state whole on saving, and slice that on loading.
+
+    Every rank calls it. It also slices a whole state that was loaded before.
+    """
     # Accelerate's and Lightning's wrappers take their state dicts from the one inside.
     optimizer = getattr(optimizer, "optimizer", optimizer)
-    if optimizer not in _watched and compat.takes_hooks(optimizer):
-        _watched.add(optimizer)
+    if not compat.takes_hooks(optimizer):
+        return
+    if optimizer not in watched:
+        watched[optimizer] = {}
         optimizer.register_state_dict_post_hook(_mark_states)
         optimizer.register_load_state_dict_pre_hook(_fit_states)
-    for parameter, rows in _shards().items():
-        if parameter in optimizer.state:
-            state = optimizer.state[parameter]
-            state.update({key: rows.take(value) for key, value in state.items()})
+        optimizer.register_load_state_dict_post_hook(note_step)
+    for head in heads_of(optimizer):
+        if head.ledger is not None and head not in watched[optimizer]:
+            for parameter in (p for p in head.parameters if p in optimizer.state):
+                optimizer.state[parameter] = _fitted(head, parameter, optimizer.state[parameter])
+            name = watched[optimizer][head] = head.ledger.child_name(is_copy=False)
+            head.ledger.optimizers[name] = optimizer.state
+            head.ledger.server.release_after(optimizer, head.ledger.optimizers, name)
 
 
-def rows_of(head: HeadState) -> Rows:
-    if head not in _rows or _rows[head].classes != head.classes:
-        _rows[head] = Rows(head.classes, head.options.num_classes)
-    return _rows[head]
+def note_step(optimizer: Optimizer, *_: Any) -> None:
+    """After a step or a load, which replaces the optimizer's `state`."""
+    for head, name in watched.get(optimizer, {}).items():
+        if head.ledger is not None and head.ledger.parameters:
+            head.ledger.optimizers[name] = optimizer.state
+            head.ledger.note_step()
 
 
-def _shards() -> dict[Tensor, Rows]:
-    sharded = [head for head in list(heads.values()) if head.ranks.size > 1 and head.own]
-    return {parameter: rows_of(head) for head in sharded for parameter in head.parameters}
-
-
-def _shard_states(optimizer: Optimizer, state: StateDict) -> Iterator[tuple[Any, Tensor, Rows]]:
-    """For each shard that has an entry in the state dict: its key, its parameter and its rows."""
-    shards = _shards()
+def _shard_states(optimizer: Optimizer, state: StateDict) -> Iterator[tuple[Any, HeadState, int]]:
+    """For each of the heads' entries in the state dict: its key, its head and its place there."""
+    places = {own: (head, n) for head in heads_of(optimizer) for n, own in enumerate(head.own)}
     for group, stored in zip(optimizer.param_groups, state["param_groups"]):
         for parameter, key in zip(group["params"], stored["params"]):
-            if parameter in shards and key in state["state"]:
-                yield key, parameter, shards[parameter]
+            if id(parameter) in places and key in state["state"]:
+                yield key, *places[id(parameter)]
 
 
 def _mark_states(optimizer: Optimizer, state: StateDict) -> None:
-    for key, parameter, rows in _shard_states(optimizer, state):
+    for key, head, place in _shard_states(optimizer, state):
+        if head.ranks.size == 1 or head not in watched[optimizer]:
+            continue
         # The entry is the optimizer's own dict.
         entry = state["state"][key] = dict(state["state"][key])
         for name, value in entry.items():
-            if isinstance(value, Tensor) and value.ndim:
-                kind = ShardRows if value.shape == parameter.shape else ShardSummary
-                entry[name] = kind.of(value, rows=rows)
+            if isinstance(value, Tensor) and value.shape == head.parameters[place].shape:
+                entry[name] = whole_rows(
+                    head, value, place, watched[optimizer][head], name, optimizer
+                )
+            elif isinstance(value, Tensor) and value.ndim:
+                entry[name] = ShardSummary(value, head.classes, len(value))
 
 
 def _fit_states(optimizer: Optimizer, state: StateDict) -> StateDict:
     fitted = {
-        key: {name: rows.take(value) for name, value in state["state"][key].items()}
-        for key, _, rows in _shard_states(optimizer, state)
+        key: _fitted(head, head.parameters[place], state["state"][key])
+        for key, head, place in _shard_states(optimizer, state)
     }
     return state | {"state": state["state"] | fitted}
+
+
+def _fitted(head: HeadState, parameter: Tensor, values: StateDict) -> StateDict:
+    """One parameter's optimizer state for this rank, from a whole one or from its own."""
+    values, total = copy.copy(values), head.options.num_classes
+    arrays = [
+        v for v in values.values() if type(v) is Tensor and v.shape[1:] == parameter.shape[1:]
+    ]
+    parts = [array for array in arrays if array.ndim and len(array) not in (1, total)]
+    if _RANGE in values:
+        _require_own(head, list(values.pop(_RANGE)), "the optimizer's state")
+    # Release 0.2.0 did not say whose rows a state has, but two ranks' are never the same.
+    elif parts and (len(parts[0]) != len(head.classes) or drift.is_another_ranks(head, parts)):
+        raise ValueError(
+            f"this optimizer state has {len(parts[0])} of the head's {total} rows, and they are "
+            "another rank's: each rank must load the file that it saved"
+        )
+    return {name: own_rows(head, value) for name, value in values.items()}

@@ -78,8 +78,12 @@ class Caller:
     def prepare_to_learn(self, parameters: list[Tensor]) -> None:
         """Only a parameter that wants a gradient takes a hook, so this cannot be done earlier."""
         head = self._head
-        for parameter in parameters if head.sharded and head.owns(parameters) else ():
-            if parameter.requires_grad and id(parameter) not in head.hooked:
+        for parameter in parameters if head.sharded else ():
+            if (
+                id(parameter) not in head.hooked
+                and parameter.requires_grad
+                and head.owns(parameters)
+            ):
                 parameter.register_post_accumulate_grad_hook(partial(mark_as_shard, head))
                 head.hooked.add(id(parameter))
 

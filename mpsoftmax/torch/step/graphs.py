@@ -22,6 +22,7 @@ LAUNCH_BOUND = 2**39
 # Calls in a row with one signature before it is captured. Odd batches are not worth a graph.
 _REPEATS = 3
 
+_NUMBERS = (int, float, type(None))
 _thread = threading.local()
 
 
@@ -134,9 +135,7 @@ class Replay(Generic[T]):
         device: torch.device,
     ) -> T:
         """In a graph, the function gets the numbers as tensors too."""
-        kinds: list[Any] = [
-            (a.shape, a.dtype) if isinstance(a, Tensor) else type(a) for a in inputs
-        ]
+        kinds: list[Any] = [type(a) if type(a) in _NUMBERS else (a.shape, a.dtype) for a in inputs]
         signature = (signature, *kinds)
         if signature != self._signature:
             self._seen = (signature, self._seen[1] + 1 if signature == self._seen[0] else 1)
@@ -148,7 +147,7 @@ class Replay(Generic[T]):
         for place, (static, value) in enumerate(zip(self._inputs, inputs, strict=True)):
             if static is None or static is value:
                 continue
-            if isinstance(value, Tensor):
+            if type(value) not in _NUMBERS:
                 static.copy_(value)
             elif value != self._numbers.get(place):
                 static.fill_(value)

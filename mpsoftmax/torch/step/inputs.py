@@ -113,7 +113,7 @@ class FixedBatches:
             whole = start_agreeing(head, describe)()
             self._agreed[mine.mode] = (mine, whole)
         elif isinstance(head.ranks, Ranks):
-            head.ranks.hosts.on_sync()
+            head.ranks.hosts.note_sync()
         return lambda: whole
 
 

@@ -17,7 +17,7 @@ from mpsoftmax.torch.step import inputs
 from mpsoftmax.torch.step.caller import Caller
 
 # `LocalBatch.mode` of `label_rank`. Those of `predict` are below it, and all others above.
-_RANK_MODE = -1
+RANK_MODE = -1
 
 
 @torch.no_grad()
@@ -54,7 +54,7 @@ def label_ranks(
 
     def check() -> int:
         mine()
-        return _RANK_MODE
+        return RANK_MODE
 
     sizes, shard = _agreed_sizes(head, caller, embeddings, check), head.shard(head.parameters)
     x, shape = embeddings.reshape(-1, options.width).float(), embeddings.shape[:-1]
