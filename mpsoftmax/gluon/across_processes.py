@@ -45,7 +45,7 @@ def sum_gradients(gradients: Sequence[Sequence[Any]], processes: Processes) -> N
     from mpi4py import MPI
 
     # Every copy to the host is queued before any wait.
-    buckets = list(up_to_capacity(gradients, lambda copies: copies[0].size))
+    buckets = list(up_to_capacity(gradients, lambda copies: 4 * copies[0].size))
     staged = [_flattened([copies[0] for copies in bucket]) for bucket in buckets]
     for bucket, flat in zip(buckets, staged, strict=True):
         summed = flat.asnumpy()

@@ -17,8 +17,8 @@ from mpsoftmax.gluon.ndarray_ops import is_gpu
 
 T = TypeVar("T")
 
-# 32 MiB: few enough messages that latency does not count, and enough to overlap with the copies.
-BUCKET_ELEMENTS = 2**23
+# Few enough messages that latency does not count, and enough to overlap with the copies.
+BUCKET_BYTES = 2**25
 # Copying a larger array in and out of a vector takes longer than its own operators would.
 GPU_SMALL_ELEMENTS = 2**22
 CPU_SMALL_ELEMENTS = 2**14
@@ -32,15 +32,21 @@ class Joined:
     def __init__(self, arrays: Sequence[Any]) -> None:
         self.arrays = list(arrays)
         self._places = consecutive(array.size for array in arrays)
+        self._on_gpu = is_gpu(arrays[0].context)
         # What needs no copying: a lone array, or the vector that the arrays have moved into.
         self._whole = arrays[0] if len(arrays) == 1 else None
 
     def read(self) -> Any:
-        return self._join(*self._flat) if self._whole is None else self._whole
+        """The next call may overwrite the result."""
+        if self._whole is not None:
+            return self._whole
+        if self._on_gpu:
+            return self._join.forward()[0]
+        return mx.nd.concat(*self._flat, dim=0)
 
     def copy(self) -> Any:
         # Unlike `copy`, a product runs in order with the operators around it.
-        return self.read() if self._whole is None else self._whole * 1
+        return self.read() * 1
 
     def write(self, vector: Any) -> None:
         if self._whole is None:
@@ -51,7 +57,7 @@ class Joined:
     def move_in(self) -> list[Any]:
         """New arrays that are views of one vector. The old ones are left behind."""
         if self._whole is None:
-            self._whole = self.read()
+            self._whole = mx.nd.concat(*self._flat, dim=0)
             self.arrays = [
                 self._whole[as_slice(places)].reshape(array.shape)
                 for array, places in zip(self.arrays, self._places, strict=True)
@@ -61,20 +67,19 @@ class Joined:
 
     def scale(self, factor: Any) -> None:
         """By a float32 array of one element."""
-        vector = self.read()
-        if vector.dtype == np.float16:
-            # The factor itself may be too small for float16.
-            mx.nd.cast(vector.astype("float32") * factor, dtype="float16", out=vector)
+        if self._whole is None:
+            self._scale_and_split(self.read(), factor, out=self._flat)
+        elif self._whole.dtype == np.float16:
+            _scaled(mx.nd, self._whole, factor, np.float16).copyto(self._whole)
         else:
-            vector *= factor.astype(vector.dtype, copy=False)
-        self.write(vector)
+            self._whole *= factor.astype(self._whole.dtype, copy=False)
 
     def squared_norms(self) -> Any:
         """Each array's, in float32."""
         first = self.arrays[0]
         # On a CPU the operator adds one number at a time, in the array's own type.
         precise = len(self.arrays) > 1 and first.dtype == np.float32
-        if first.stype == "default" and (precise or is_gpu(first.context)):
+        if first.stype == "default" and (precise or self._on_gpu):
             return mx.nd.multi_sum_sq(*self.arrays, num_arrays=len(self.arrays))
         return mx.nd.concat(*map(squared_norm, self.arrays), dim=0)
 
@@ -82,16 +87,31 @@ class Joined:
     def _flat(self) -> list[Any]:
         return [array.reshape(-1) for array in self.arrays]
 
-    # A cached operator infers its shapes once, which halves the cost of a call.
+    # For each array, an executor costs the host a fifth of what a call does, and a cached operator
+    # half. Only the latter can write to given arrays.
     @cached_property
     def _join(self) -> Any:
         parts = [mx.sym.var(f"part{number}") for number in range(len(self.arrays))]
-        return mx.nd.CachedOp(mx.sym.concat(*parts, dim=0), [("static_alloc", True)])
+        return mx.sym.concat(*parts, dim=0).bind(self.arrays[0].context, self._flat)
 
     @cached_property
     def _split(self) -> Any:
+        return self._splitting(mx.sym.var("vector"))
+
+    @cached_property
+    def _scale_and_split(self) -> Any:
+        vector, factor = mx.sym.var("vector"), mx.sym.var("factor")
+        return self._splitting(_scaled(mx.sym, vector, factor, self.arrays[0].dtype))
+
+    def _splitting(self, vector: Any) -> Any:
         starts = tuple(places.start for places in self._places[1:])
-        return mx.nd.CachedOp(mx.sym.split_v2(mx.sym.var("all"), starts), [("static_alloc", True)])
+        return mx.nd.CachedOp(mx.sym.split_v2(vector, starts))
+
+
+def _scaled(ops: Any, vector: Any, factor: Any, dtype: Any) -> Any:
+    if dtype == np.float16:  # The factor itself may be too small for float16.
+        return ops.broadcast_mul(vector.astype("float32"), factor).astype(dtype)
+    return ops.broadcast_mul(vector, factor.astype(dtype))
 
 
 class Bucket:
@@ -145,14 +165,14 @@ class Buckets:
         if list(map(id, lists)) != list(map(id, self._lists)):
             with mx.autograd.pause():
                 groups = _grouped((self._group(p), p) for p in parameters).values()
-                self._buckets = [Bucket(run) for g in groups for run in up_to_capacity(g, _size)]
+                self._buckets = [Bucket(run) for g in groups for run in up_to_capacity(g, _bytes)]
                 for bucket in self._buckets if self._resident else ():
                     bucket.move_in()
             self._lists = lists
         return self._buckets
 
     def _group(self, parameter: Any) -> Hashable:
-        arrays, size = parameter.list_data(), _size(parameter)
+        arrays, size = parameter.list_data(), math.prod(parameter.shape)
         on_gpus = all(is_gpu(array.context) for array in arrays)
         small = size <= (GPU_SMALL_ELEMENTS if on_gpus else CPU_SMALL_ELEMENTS)
         misaligned = self._resident and size % _ALIGNMENT
@@ -166,10 +186,11 @@ class Buckets:
 
 
 def up_to_capacity(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of items that fill a bucket, given each one's bytes."""
     run: list[T] = []
     held = 0
     for item in items:
-        if run and held + size(item) > BUCKET_ELEMENTS:
+        if run and held + size(item) > BUCKET_BYTES:
             yield run
             run, held = [], 0
         run.append(item)
@@ -178,8 +199,8 @@ def up_to_capacity(items: Iterable[T], size: Callable[[T], int]) -> Iterator[lis
         yield run
 
 
-def _size(parameter: Any) -> int:
-    return math.prod(parameter.shape)
+def _bytes(parameter: Any) -> int:
+    return math.prod(parameter.shape) * np.dtype(parameter.dtype).itemsize
 
 
 def _grouped(pairs: Iterable[tuple[Hashable, T]]) -> dict[Hashable, list[T]]:

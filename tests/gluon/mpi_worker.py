@@ -222,7 +222,7 @@ def main():
     from tests import gpu_guard
 
     gpu_guard.install(type("Patcher", (), {"setattr": staticmethod(setattr)}))
-    buckets.BUCKET_ELEMENTS = 16
+    buckets.BUCKET_BYTES = 64
     comm, folder = MPI.COMM_WORLD, Path(sys.argv[1])
     halves = Place(folder, comm, comm.rank, [range(4), range(4, 8)][comm.rank])
     uneven = Place(folder, comm, comm.rank, [range(7), range(7, 8)][comm.rank])

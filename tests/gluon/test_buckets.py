@@ -1,6 +1,10 @@
-"""The trainer works on buckets of parameters, and must still do what Gluon's does on each."""
+"""The trainer works on buckets of parameters, and must still do what Gluon's does on each.
+
+These tests use GPUs if there are three.
+"""
 
 import copy
+import os
 
 import numpy as np
 import pytest
@@ -17,19 +21,23 @@ OPTIMIZERS = {
     "rmsprop": lambda: mx.optimizer.RMSProp(learning_rate=0.01),
 }
 LIMIT = 0.3
+CTX = [(mx.gpu if mx.context.num_gpus() >= 3 else mx.cpu)(number) for number in range(3)]
+# TF32 would hide errors below 1e-3. cuBLAS reads this once.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
 @pytest.fixture(autouse=True)
 def several_buckets(monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 2500)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 10_000)
     monkeypatch.setattr(buckets, "CPU_SMALL_ELEMENTS", 2400)
+    monkeypatch.setattr(buckets, "GPU_SMALL_ELEMENTS", 2400)
 
 
 class Run:
     """With `stock`, Gluon's own trainer and clipping, on the same devices."""
 
-    def __init__(self, optimizer, stock, devices=3):
-        self.ctx, self.stock, self.steps = [mx.cpu(i) for i in range(devices)], stock, 0
+    def __init__(self, optimizer, stock):
+        self.ctx, self.stock, self.steps = CTX, stock, 0
         self.net = nn.Sequential()
         for inputs, outputs in ((16, 16), (16, 16), (16, 32)):
             self.net.add(nn.Conv2D(outputs, 3, padding=1, in_channels=inputs, activation="tanh"))
@@ -146,13 +154,13 @@ def test_a_change_between_steps_gives_gluons_result(habit, optimizer, tmp_path):
 
 
 def test_a_cast_after_the_trainer_was_made_is_seen():
-    before, after = Run("sgd", False), Run("sgd", False)
-    for run in (before, after):
-        run.trainer.allreduce_grads()
-    after.net.cast("float32")
-    for run in (before, after):
+    runs = [Run("sgd", stock) for stock in (False, True)]
+    for run in runs:
         run.step()
-    assert_same(after, before)
+        run.net.cast("float16")
+        run.net.cast("float32")
+        run.step()
+    assert_same(*runs)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
