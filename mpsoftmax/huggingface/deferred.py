@@ -113,15 +113,21 @@ class DeferredLogits(Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls) and first._tensor is None:
-            # The compiler only inspects its inputs: it leaves their operators to this method.
-            if function in _WITHOUT_ELEMENTS or torch.compiler.is_compiling():
+            if function in _WITHOUT_ELEMENTS:
                 with without_subclasses():
                     return function(*args, **kwargs)
             with suppress(CannotFuse):
                 if (result := first._follow(function, args[1:], kwargs)) is not None:
                     return result
+        return cls.__torch_dispatch__(function, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """This also keeps `torch.compile` from taking the class for a plain tensor."""
         args, kwargs = map_aggregate((args, kwargs), lambda a: a._read() if type(a) is cls else a)
-        return function(*args, **kwargs)
+        return function(*args, **kwargs or {})
 
     def _follow(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result of a step that needs no logits, or None."""

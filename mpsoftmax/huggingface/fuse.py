@@ -71,13 +71,13 @@ def _fused_forward(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _call(model: Any, has_labels: bool, unfused: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
     evaluating = not (model.training or torch.is_grad_enabled())
+    learning = model.training and torch.is_grad_enabled()
     if has_labels and not (evaluating and model._keep_eval_logits):
         # TRL's trainers tag the model, and read its logits for their metrics.
         if "trl" not in (model.model_tags or ()):
             return _call_fused(model, unfused, lambda _: None)
-    elif "num_items_in_batch" not in kwargs:
-        # Only `Trainer` passes that. Any other caller wants the logits themselves.
-        if model.training and torch.is_grad_enabled():
+    elif not _may_be_trainers(model, has_labels or learning, kwargs):
+        if learning:
             _say_not_fused(model, "the model is trained by a call without labels")
         return unfused()
     if model._can_defer:
@@ -88,6 +88,12 @@ def _call(model: Any, has_labels: bool, unfused: Callable[[], Any], kwargs: dict
             model._can_defer = False
             _say_not_fused(model, error.reason)
     return unfused()
+
+
+def _may_be_trainers(model: Any, for_a_loss: bool, kwargs: dict[str, Any]) -> bool:
+    """`Trainer` shows itself by an argument, unless the model has declined that."""
+    declined = not getattr(model, "accepts_loss_kwargs", True)
+    return "num_items_in_batch" in kwargs or (declined and for_a_loss)
 
 
 def _call_fused(

@@ -86,6 +86,7 @@ def write_through_a_view(z):
         lambda z: z[z > 0],
         lambda z: Square.apply(z[:, 1:]),
         write_through_a_view,
+        lambda z: torch.compile(lambda z: z.square() + z.sin(), backend="eager")(z),
     ],
 )
 def test_any_other_use_gets_the_logits_and_a_warning(use):
