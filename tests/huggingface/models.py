@@ -84,13 +84,15 @@ def batch(rows=3, seed=0):
     return {name: array.to(DEVICE) for name, array in arrays.items()}
 
 
-def smoothed_loss(model, **arguments):
+def smoothed_loss(model, num_items_in_batch=20, **arguments):
     """As `Trainer` computes it with a `label_smoothing_factor`."""
     from transformers.trainer_pt_utils import LabelSmoother
 
     inputs = batch() | arguments
     labels = inputs.pop("labels")
-    return LabelSmoother(0.2)(model(**inputs, num_items_in_batch=20), labels, shift_labels=True)
+    if num_items_in_batch is not None:
+        inputs["num_items_in_batch"] = num_items_in_batch
+    return LabelSmoother(0.2)(model(**inputs), labels, shift_labels=True)
 
 
 def assert_same_loss(stock, fused, loss_of, tolerance=1e-4):

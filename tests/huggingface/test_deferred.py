@@ -54,6 +54,16 @@ def test_no_array_has_a_logit_for_each_token(monkeypatch):
     assert [largest_allocation(model) for model in stock_and_fused()] == [12 * 9, 32]
 
 
+def test_a_model_that_declines_the_trainers_argument():
+    stock, fused = stock_and_fused()
+    fused.accepts_loss_kwargs, shapes = False, []
+    fused.lm_head.register_forward_hook(lambda layer, inputs, out: shapes.append(out.shape[-1:]))
+    assert_same_loss(stock, fused, lambda model: smoothed_loss(model, num_items_in_batch=None))
+    with torch.no_grad():
+        torch.testing.assert_close(fused.eval()(**batch()).loss, stock(**batch()).loss)
+    assert shapes and (WORDS,) not in shapes
+
+
 def test_a_users_cross_entropy_is_fused():
     def loss(model):
         rows = logits_of(model)[:, :-1].float().contiguous().view(-1, WORDS)

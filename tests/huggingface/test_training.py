@@ -91,12 +91,6 @@ def test_trainer_with_label_smoothing(tmp_path, options):
     smoothing_agrees(tmp_path, **options)
 
 
-@pytest.mark.filterwarnings("error:fuse_loss")
-def test_a_model_that_declines_the_trainers_argument(tmp_path, monkeypatch):
-    monkeypatch.setattr(type(tiny_model("gemma2")), "accepts_loss_kwargs", False, raising=False)
-    smoothing_agrees(tmp_path)
-
-
 def fsdp_agrees(rank):
     """With the output layer in the root's group, in its own, and in one with the last norm."""
     policy = MixedPrecisionPolicy(output_dtype=torch.float32)
