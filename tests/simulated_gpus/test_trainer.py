@@ -14,6 +14,29 @@ from tests.simulated_gpus.harness import count_operators, gpus, mx
 from tests.simulated_gpus.test_head import make_batch, make_head
 
 
+def test_the_job_waits_once_a_step_and_only_after_it_has_sent_the_next_batch(monkeypatch):
+    config = FaceConfig(
+        trunk="small", image_size=(16, 16), batch_size=8, steps=9, precision="mixed", clip_norm=5
+    )
+    model, devices = random_model(config.trunk_spec(), 0), Devices("gluon", 4, True)
+    learner, events = GluonFaceLearner(model, 100, config, devices), []
+    batch = Batch(np.zeros((8, 16, 16, 3), np.uint8), np.arange(8))
+    learner.step([batch], 0.1)()
+
+    def note(owner, name, event):
+        plain = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: events.append(event) or plain(*a, **k))
+
+    note(learner, "send", "send")
+    for name in ("asnumpy", "wait_to_read", "_sync_copyfrom"):
+        note(mx.nd.NDArray, name, "wait")
+    outcomes = [learner.step([batch], 0.1) for _ in range(3)]
+    assert all(outcome().skipped is None for outcome in outcomes)
+    assert events == ["send", "send", "wait", "send", "wait", "wait"]
+
+
+# Last, since it leaves offsets in MXNet's workspace. No stand-in kernel clears them, so a later
+# `predict` would read them as indices.
 @pytest.mark.parametrize(
     ("optimizer", "dtype"), [(mx.optimizer.SGD, "float16"), (AdamW, "float32")]
 )
@@ -43,24 +66,3 @@ def test_a_resnet_50_takes_at_most_80_operators_for_each_gpu(optimizer, dtype, t
         counts = count_operators(step, tmp_path)
     assert trainer.skipped is None and counts["multi_sum_sq"] > 0
     assert counts.total() <= 80 * len(ctx), counts
-
-
-def test_the_job_waits_once_a_step_and_only_after_it_has_sent_the_next_batch(monkeypatch):
-    config = FaceConfig(
-        trunk="small", image_size=(16, 16), batch_size=8, steps=9, precision="mixed", clip_norm=5
-    )
-    model, devices = random_model(config.trunk_spec(), 0), Devices("gluon", 4, True)
-    learner, events = GluonFaceLearner(model, 100, config, devices), []
-    batch = Batch(np.zeros((8, 16, 16, 3), np.uint8), np.arange(8))
-    learner.step([batch], 0.1)()
-
-    def note(owner, name, event):
-        plain = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, **k: events.append(event) or plain(*a, **k))
-
-    note(learner, "send", "send")
-    for name in ("asnumpy", "wait_to_read", "_sync_copyfrom"):
-        note(mx.nd.NDArray, name, "wait")
-    outcomes = [learner.step([batch], 0.1) for _ in range(3)]
-    assert all(outcome().skipped is None for outcome in outcomes)
-    assert events == ["send", "send", "wait", "send", "wait", "wait"]
