@@ -9,12 +9,14 @@ import sysconfig
 import warnings
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.shard import Shard
+from mpsoftmax.engines.blockwise import BlockwiseEngine
 from mpsoftmax.engines.native import NativeEngine
 from mpsoftmax.engines.tensor_ops import TensorOps
 
@@ -69,10 +71,15 @@ def make_shard(
 ) -> Shard:
     ops = TensorOps(device)
     budget = MemoryBudget(ops, options, len(classes), share)
-    if engine == "native":
-        return Shard(ops, classes, NativeEngine(ops, budget), budget)
-    if obstacle := triton_obstacle(device):
+    return Shard(ops, classes, make_engine(engine, ops, budget), budget)
+
+
+def make_engine(name: str, ops: TensorOps, budget: Any = None) -> BlockwiseEngine:
+    """Without a budget it keeps nothing between calls, and serves only for its exponentials."""
+    if name == "native":
+        return NativeEngine(ops, budget)
+    if obstacle := triton_obstacle(ops.device):
         raise ValueError(f"engine='triton' cannot run here: {obstacle}")
     from mpsoftmax.engines.triton.engine import TritonEngine
 
-    return Shard(ops, classes, TritonEngine(ops, budget), budget)
+    return TritonEngine(ops, budget)

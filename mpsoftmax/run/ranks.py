@@ -22,7 +22,7 @@ from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.errors import USER_ERRORS, is_bug, lost
 from mpsoftmax.run.launchers import under_torchrun
 from mpsoftmax.run.signals import Stopped, handling
-from mpsoftmax.torch.saving.row_server import end_without_waiting
+from mpsoftmax.torch.distributed.collectives import stop_listening
 
 Job = Callable[[Devices], Any]
 
@@ -112,7 +112,7 @@ def _in_group(job: Job, devices: Devices, store: str) -> Any:
     try:
         result = job(devices)
     finally:
-        end_without_waiting()
+        stop_listening()
     # Not after an error: closing the group would wait for ranks that wait for this one.
     dist.destroy_process_group()
     return result

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.torch import compat
+from mpsoftmax.torch.gradient import mark_as_shard
 from mpsoftmax.torch.modules import Modules
+from mpsoftmax.torch.state import heads_in
 
 
 @torch.no_grad()
@@ -24,9 +26,14 @@ def clip_grad_norm_(modules: Modules, max_norm: float) -> Tensor:
             raise TypeError(f"clip_grad_norm_ takes modules, not a {type(module).__name__}")
     if max_norm != float("inf"):
         real_number("max_norm", max_norm, 0)
+    model = torch.nn.ModuleList(given)
+    # Someone may have put a plain tensor in a shard's `.grad`.
+    for head in heads_in(model).values():
+        for parameter in head.parameters if head.sharded else ():
+            mark_as_shard(head, parameter)
     # PyTorch cannot take tensors of different device meshes in one call. Plain ones have None.
     by_mesh: dict[Any, list[Any]] = {}
-    for parameter in torch.nn.ModuleList(given).parameters():
+    for parameter in model.parameters():
         if parameter.grad is not None:
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     if not by_mesh:

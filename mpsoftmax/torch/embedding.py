@@ -140,6 +140,7 @@ class _LookupFunction(torch.autograd.Function):
         return vectors.detach()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         head, shard, exchange, rows, good = ctx.lookup

@@ -291,3 +291,18 @@ def test_groups_give_the_bias_its_own_settings():
             run.loss(step).backward()
             run.step()
     theirs.dense.assert_equals(ours.model)
+
+
+@pytest.mark.slow
+def test_a_whole_step_inside_torch_compile():
+    ours, theirs = runs("ShardSGD", bias=True)
+
+    def step(x, labels):
+        ours.model(x, labels).backward()
+        clip_grad_norm_(ours.parameters, 0.2)
+        ours.step()
+
+    compiled = torch.compile(step, backend="aot_eager")
+    for number in range(3):
+        compiled(*my_batch(number, 29))
+    theirs.dense.train(range(3), max_norm=0.2).assert_equals(ours.model)

@@ -49,7 +49,7 @@ def save_while_the_others_go_on(folder, deferred, fixed):
     # The program's last act, when the others have left `main` and the group.
     if dist.get_rank() == 0:
         time.sleep(0.5)
-        safetensors.torch.save_file(model.state_dict(), folder / "last.safetensors")
+        safetensors.torch.save_model(model.cpu() if fixed else model, folder / "last.safetensors")
     dist.destroy_process_group()
 
 

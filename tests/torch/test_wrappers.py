@@ -1,6 +1,7 @@
 """A head inside DDP and FSDP2, in real processes, against the dense float64 model."""
 
 import copy
+import warnings
 from datetime import timedelta
 from functools import partial
 
@@ -247,3 +248,19 @@ def test_one_process_needs_no_group():
     dense.train(range(2)).assert_equals(model)
     with pytest.raises(TypeError, match="not a list"):
         keep_sharded([model])
+
+
+@on_ranks(4, ["gloo"])
+def test_ddp_may_join_copies_of_the_same_shard():
+    warnings.filterwarnings("ignore", "something needed the elements")
+    shards, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
+    copies, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    for deferred, view in ((False, True), (True, False)):
+        model = Model(process_group=shards)
+        dense, optimizers = Dense(model), model.make_optimizers(deferred)
+        both = torch.nn.Module()
+        both.trunk = DDP(model.trunk)
+        both.head = DDP(model.head, process_group=copies, gradient_as_bucket_view=view)
+        clip = partial(clip_grad_norm_, model, 0.2)
+        train(partial(Model.forward, both), optimizers, range(3), clip=clip)
+        dense.train(range(3), max_norm=0.2).assert_equals(model)

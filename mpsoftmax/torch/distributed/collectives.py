@@ -114,6 +114,12 @@ def ranks_of(group: dist.ProcessGroup | None) -> Ranks | OneRank:
     return OneRank() if group is None or group.size() == 1 else Ranks(group)
 
 
+def stop_listening() -> None:
+    """At the end of a job in which no rank saves a state dict. The store may soon be gone."""
+    for hosts in list(_hosts.values()):
+        hosts.listener.stopped = True
+
+
 def share_other_ranks(ranks: Ranks | OneRank, group: dist.ProcessGroup) -> bool:
     """Beside this one. If not, `group` joins copies of the same shard."""
     if not isinstance(ranks, Ranks):

@@ -54,7 +54,7 @@ class Listener:
     def __init__(self, store: Any, group: dist.ProcessGroup, nccl: bool) -> None:
         self.store, self.rank, self.size = store, group.rank(), group.size()
         self._group, self._nccl = weakref.ref(group), nccl
-        self.meetings, self.ended = 0, False
+        self.meetings, self.ended, self.stopped = 0, False, False
         # Whether this rank stays at its program's end, until the others have ended too.
         self.stays = False
         self.on_request: Callable[[Any], None] | None = None
@@ -140,6 +140,8 @@ class Listener:
                 instead = "has ended" if self.ended else "has gone on to another collective"
                 text = f"rank {other.rank} is in {other.call}, but rank {self.rank} {instead}"
                 self.post(Stop(f"{text}: every rank must make this call"))
+                # If this rank has failed, it must exit first, or a launcher would blame the other.
+                self._read_messages()
 
     def poll(self) -> bool:
         """Whether to go on listening."""
@@ -185,7 +187,7 @@ class Listener:
 def _listen(listener: weakref.ref[Listener]) -> None:
     main = threading.main_thread()
     with suppress(RuntimeError):  # The store ends with the job.
-        while (alive := listener()) is not None and alive.poll():
+        while (alive := listener()) is not None and not alive.stopped and alive.poll():
             if not main.is_alive():
                 return alive.end() if alive.stays else None
             del alive

@@ -19,7 +19,8 @@ from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.passes import ForwardPass, ShardBatch
 from mpsoftmax.engines.blocks import Workspace
 from mpsoftmax.engines.blockwise import BlockwiseEngine
-from mpsoftmax.engines.choice import engine_name, make_shard
+from mpsoftmax.engines.choice import engine_name, make_engine
+from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.torch.linear_loss.class_parallel import ClassGroup
 from mpsoftmax.torch.linear_loss.gradients import FusedGradients, PlainGradients, local_scores
 from mpsoftmax.torch.linear_loss.labels import ROW_STEP, HostLabels, counted_first, row_terms
@@ -117,10 +118,7 @@ _options = lru_cache(maxsize=16)(Options)
 
 @cache
 def _engine(name: str, device: torch.device) -> BlockwiseEngine:
-    """Only its exponentials are used, which keep nothing between calls."""
-    engine = make_shard(name, device, range(1), Options(1, 1)).engine
-    assert isinstance(engine, BlockwiseEngine)
-    return engine
+    return make_engine(name, TensorOps(device))
 
 
 def _exponentials(

@@ -137,7 +137,7 @@ class WholeRows(_Chunk):
 
     def data_ptr(self) -> int:
         """Until then it is 0, so that `async_save` copies only this rank's rows."""
-        return 0 if self._kept[1] is None or self.is_cuda else self.whole(keep=True).data_ptr()
+        return 0 if self._kept[1] is None else self.whole(keep=True).data_ptr()
 
 
 class ShardSummary(WholeRows):

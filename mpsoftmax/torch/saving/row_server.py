@@ -147,12 +147,6 @@ def ledger_for(ranks: Ranks, module: torch.nn.Module, name: int) -> Ledger:
     return ledger
 
 
-def end_without_waiting() -> None:
-    """For a program in which no rank saves a state dict."""
-    for hosts in list(_servers):
-        hosts.listener.stays = False
-
-
 class RowServer:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.hosts, self._listener = ranks, ranks.hosts, ranks.hosts.listener

@@ -40,6 +40,7 @@ class HeadFunction(torch.autograd.Function):
         return value
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         call, arrays, (_, _, for_x, *wanted) = ctx.call, ctx.arrays, ctx.needs_input_grad
         with call.head.ranks.failures:
