@@ -16,7 +16,6 @@ import torch
 from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.shard import Shard
-from mpsoftmax.engines.blockwise import BlockwiseEngine
 from mpsoftmax.engines.native import NativeEngine
 from mpsoftmax.engines.tensor_ops import TensorOps
 
@@ -74,7 +73,7 @@ def make_shard(
     return Shard(ops, classes, make_engine(engine, ops, budget), budget)
 
 
-def make_engine(name: str, ops: TensorOps, budget: Any = None) -> BlockwiseEngine:
+def make_engine(name: str, ops: TensorOps, budget: Any = None) -> Any:
     """Without a budget it keeps nothing between calls, and serves only for its exponentials."""
     if name == "native":
         return NativeEngine(ops, budget)

@@ -40,21 +40,21 @@ class Hosts:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size, self.timeout = group.rank(), group.size(), compat.timeout_of(group)
-        self._address: Any = dist.PrefixStore("mpsoftmax", compat.store_of(group))
+        address: Any = dist.PrefixStore("mpsoftmax", compat.store_of(group))
         try:
-            gloo: Any = dist.ProcessGroupGloo(self._address, self.rank, self.size, self.timeout)
+            gloo: Any = dist.ProcessGroupGloo(address, self.rank, self.size, self.timeout)
         except RuntimeError as error:
             raise RuntimeError(
                 f"the head's ranks could not connect over gloo ({error}). Every rank of the group "
                 "must make the head. If this machine's name resolves to a loopback address, set "
                 "GLOO_SOCKET_IFNAME to a network interface that the other machines can reach"
             ) from error
-        self.gloo = gloo
+        self.gloo, self._address = gloo, address
         # A restarted job may find its old messages in the store, so they go under a new name.
         name = torch.tensor([secrets.randbits(62)], device="cpu")
         self.gloo.broadcast(name, 0).wait()
         # The main thread may be waiting in the group's own connection to the store.
-        store = dist.PrefixStore(str(name.item()), self._address.clone())
+        store = dist.PrefixStore(str(name.item()), address.clone())
         self.nccl = backends_of(group).get("cuda") == "nccl"
         self.listener = Listener(store, group, self.nccl)
         self.syncs = 0
