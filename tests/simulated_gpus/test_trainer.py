@@ -35,8 +35,6 @@ def test_the_job_waits_once_a_step_and_only_after_it_has_sent_the_next_batch(mon
     assert events == ["send", "send", "wait", "send", "wait", "wait"]
 
 
-# Last, since it leaves offsets in MXNet's workspace. No stand-in kernel clears them, so a later
-# `predict` would read them as indices.
 @pytest.mark.parametrize(
     ("optimizer", "dtype"), [(mx.optimizer.SGD, "float16"), (AdamW, "float32")]
 )

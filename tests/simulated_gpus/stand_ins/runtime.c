@@ -120,7 +120,14 @@ int cudaMemcpy(void *to, const void *from, size_t bytes) {
     return SUCCESS;
 }
 
-int cudaMemcpyAsync(void *to, const void *from, size_t bytes) {
+// Arrays travel by the 2-D copy. With this one, operators read back what a kernel should have left
+// in their workspace, which here still holds whatever an earlier operator copied to it.
+int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind) {
+    enum { DEVICE_TO_HOST = 2 };
+    if (kind == DEVICE_TO_HOST) {
+        memset(to, 0, bytes);
+        return SUCCESS;
+    }
     return cudaMemcpy(to, from, bytes);
 }
 
