@@ -19,7 +19,10 @@ _BATCH = 64
 def start_from_means(
     head: Any, embed: Embed, dataset: Dataset, config: FaceConfig, team: Team
 ) -> None:
-    """Each process embeds its share of the people. Only the rows' directions change."""
+    """Each process embeds its share of the people.
+
+    The rows get length 1. As short as random ones, they would be thrown far by the first steps.
+    """
     people = split_evenly(range(dataset.num_classes), team.size)[team.rank]
     sums = raise_on_all_ranks(team, lambda: _sums(embed, dataset, people, config))
     weight = head.get_weight()
@@ -27,7 +30,7 @@ def start_from_means(
     rows = weight[:, 0] if weight.ndim == 3 else weight
     for part, found in zip(split_evenly(range(len(rows)), team.size), team.allgather(sums)):
         some, known = rows[as_slice(part)], found.any(1)  # Not if all their images are damaged.
-        some[known] = normalised(found[known]) * np.linalg.norm(some[known], axis=1, keepdims=True)
+        some[known] = normalised(found[known])
     head.set_weight(weight)
 
 
