@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mpsoftmax.gluon.adamw import AdamW
 from mpsoftmax.gluon.buckets import Bucket, Joined
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.updater import leaves, map_leaves
+from mpsoftmax.gluon.updater import leaves, map_leaves, update_array
 
 # These treat all elements alike. A subclass may not.
 _ELEMENTWISE = (mx.optimizer.SGD, mx.optimizer.Adam, AdamW)
@@ -55,7 +55,10 @@ class ReplicaUpdater:
         optimizer.num_update = max(optimizer.num_update, *counts, 0)
         alone, joined = [], []
         for step in steps:
-            if type(optimizer) in _ELEMENTWISE and len(step.bucket.parameters) > 1:
+            if (
+                type(optimizer) in _ELEMENTWISE
+                and step.bucket.parameters[0]._grad_stype == "default"
+            ):
                 joined.append(step)
             else:
                 alone += [(self._indices[p], p, step.fresh) for p in step.bucket.parameters]
@@ -75,7 +78,7 @@ class ReplicaUpdater:
             bucket.states = [_join(s, indices, u) for s, u in zip(each_device, self._updaters)]
         weights, gradient = values.read(), bucket.gradients[device].read()
         optimizer._set_current_context(weights.context.device_id)
-        optimizer.update_multi_precision(indices[0], weights, gradient, bucket.states[device])
+        update_array(optimizer, indices[0], weights, gradient, bucket.states[device])
         values.write(weights)
         counts = optimizer._index_update_count
         counts.update(dict.fromkeys(indices, counts[indices[0]]))

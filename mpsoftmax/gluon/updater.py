@@ -57,16 +57,19 @@ def _check_optimizer(optimizer: Any, parameters: Sequence[ShardParameter]) -> No
             )
 
 
-def _update(optimizer: Any, index: int, weight: Any, gradient: Any, state: Any) -> None:
-    if type(optimizer) is not mx.optimizer.SGD or state is None:
-        optimizer.update(index, weight, gradient, state)
+def update_array(optimizer: Any, index: int, weight: Any, gradient: Any, state: Any) -> None:
+    if type(optimizer) is not mx.optimizer.SGD:
+        optimizer.update_multi_precision(index, weight, gradient, state)
         return
     # The stock method's operator is made for many small arrays, and takes twice as long on one.
     optimizer._update_count(index)
-    mx.nd.sgd_mom_update(
-        weight, gradient, state, out=weight, lr=optimizer._get_lr(index),
-        wd=optimizer._get_wd(index), momentum=optimizer.momentum,
-        rescale_grad=optimizer.rescale_grad, clip_gradient=optimizer.clip_gradient or -1,
+    velocity, master = state if isinstance(state, tuple) else (state, None)
+    name = f"{'' if master is None else 'mp_'}sgd_{'' if velocity is None else 'mom_'}update"
+    getattr(mx.nd, name)(
+        weight, gradient, *leaves(state), out=weight, lr=optimizer._get_lr(index),
+        wd=optimizer._get_wd(index), rescale_grad=optimizer.rescale_grad,
+        clip_gradient=optimizer.clip_gradient or -1,
+        **({} if velocity is None else {"momentum": optimizer.momentum}),
     )  # fmt: skip
 
 
@@ -135,7 +138,9 @@ class ShardUpdater:
             weight, state = (
                 whole if rows is None else map_leaves(lambda a: ops.take(a, rows), whole)
             )
-            _update(optimizer, self.indices[parameter], weight, gradients[parameter.role], state)
+            update_array(
+                optimizer, self.indices[parameter], weight, gradients[parameter.role], state
+            )
             if rows is not None:
                 for array, part in zip(leaves(whole), leaves((weight, state)), strict=True):
                     ops.put(array, rows, part)

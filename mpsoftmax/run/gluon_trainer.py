@@ -41,6 +41,8 @@ class JobTrainer(ShardedTrainer):
         # of the same factors as the loss and the trunk's gradient, so they would fail with it.
         squares = self._all_squares(of_head=clip_head)
         wait = send_to_host([*(s.values for s in squares), *(a.reshape(-1) for a in losses)])
+        # The devices idle from the wait to the update, so all that can come before it does.
+        steps, holders = self._replicas.steps(), self._trainable_holders()
 
         def finish() -> float:
             team, arrays = self._processes.during("the trainer's update"), wait()
@@ -50,14 +52,13 @@ class JobTrainer(ShardedTrainer):
                 sums[square.stage] += _total([values])
             mine = (_total(arrays[len(squares) :]), sums[Stage.HEAD_GRADIENT])
             loss, of_head = map(sum, zip(*team.allgather(mine)))
-            holders = self._trainable_holders()
             if self.skipped is None:
                 norm = math.sqrt(sums[Stage.TRUNK_GRADIENT] + of_head)
                 self.norm = norm / batch_size
                 factor = 1 if max_norm is None else min(max_norm * batch_size / (norm + 1e-8), 1)
                 self._optimizer.rescale_grad = factor / batch_size
                 self.set_learning_rate(rates[0])
-                self._replicas.updater.update(self._replicas.steps())
+                self._replicas.updater.update(steps)
                 self._optimizer.rescale_grad = (factor if clip_head else 1) / batch_size
                 self.set_learning_rate(rates[1])
                 self._shards.update(holders)
