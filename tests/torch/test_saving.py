@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import os
+import socket
+import subprocess
 import sys
 import time
 import weakref
@@ -280,3 +283,39 @@ def test_a_head_inside_the_users_graph_says_how_to_save():
     model.head._state.in_users_graph = True
     with pytest.raises(RuntimeError, match=r"head\.save"):
         copy.deepcopy(model.state_dict())
+
+
+@pytest.mark.slow
+def test_ranks_end_quietly_after_a_last_save_when_rank_0_holds_the_store(tmp_path):
+    script = f"""if True:
+        import time, torch, torch.distributed as dist
+        from mpsoftmax.torch import ShardedSoftmaxHead
+
+        def main():
+            dist.init_process_group("gloo")
+            head, first = ShardedSoftmaxHead(31, 8), dist.get_rank() == 0
+            dist.destroy_process_group()
+            if first:
+                time.sleep(1)
+                torch.save(head.state_dict(), {str(tmp_path / "file")!r})
+
+        main()
+    """
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1])}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", script],
+            env=os.environ | launch | {"RANK": str(rank), "WORLD_SIZE": "2"},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        for rank in ranks:
+            assert "TCPStore" not in rank.communicate(timeout=120)[1] and rank.returncode == 0
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert torch.load(tmp_path / "file")["weight"].shape == (31, 8)

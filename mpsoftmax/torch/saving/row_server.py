@@ -28,6 +28,7 @@ _BLOCK_BYTES = 2**24
 # How long counts must stand still before rows are read, if the rank may be in the middle of a
 # write. On a GPU it is also the time that a write gets to finish, if nothing shows that it has.
 SETTLING_SECONDS = {"cpu": 1.0, "gpu": 2.0}
+_LINGERING_SECONDS = 2.0
 _tags = itertools.count(1)
 _REFUSALS = {
     1: "its rows are of another moment: it has made other writes to the head than this rank",
@@ -153,7 +154,7 @@ class RowServer:
         self.ledgers: dict[int, Ledger] = {}
         # What this rank no longer uses, and the number of syncs when it said so.
         self._dropped: dict[int, tuple[dict[int, Any], int | None]] = {}
-        self._copying = threading.Lock()
+        self._copying, self._used = threading.Lock(), time.monotonic()
         self._for_gpus: dict[torch.device, tuple[torch.cuda.Stream, Tensor]] = {}
         self.hosts.on_sync, self._listener.stays = self._note_sync, True
         self._listener.on_poll, self._listener.on_request = self.release, self._start_serving
@@ -182,7 +183,10 @@ class RowServer:
                     del self._dropped[name]
                     if isinstance(ledger := holder.pop(name, None), Ledger):
                         ledger.parameters, ledger.optimizers, ledger.copies = [], {}, {}
-            if not self.ledgers:
+            if self.ledgers:
+                self._used = time.monotonic()
+            # Rank 0's store may go with this server, so the others must have seen the last drop.
+            elif time.monotonic() - self._used > _LINGERING_SECONDS:
                 del _servers[self.hosts]
                 self.hosts.on_sync = self._listener.on_poll = self._listener.on_request = None
                 self._listener.stays = False
