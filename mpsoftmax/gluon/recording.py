@@ -87,7 +87,7 @@ class Recorder:
         mx.autograd.mark_variables(call.probes, call.upstreams, grad_req)
         self._calls.append(call)
         graph = _graph(inputs[0][1].ndim if inputs else 0, True, call.place)
-        pairs: Sequence[Any] = inputs or [()] * len(parts)
+        pairs: list[Any] = list(inputs) if inputs else [()] * len(parts)
         return [
             graph(probe, *(() if add else [self._marks_on(ctx)]), *pair)
             for probe, (_, ctx), pair in zip(call.probes, parts, pairs)

@@ -179,7 +179,11 @@ def test_sampling_updates_the_sampled_rows_alone(rule):
         after = model.head.get_weight()
         rows = np.flatnonzero((after != before).any(axis=1))
         assert set(y) <= set(rows) and 13 <= len(rows) <= 15
-        exponentials = np.exp(embeddings @ arrays[0, rows].T)
+        # A drawn class stands for its share of those in its shard that no label names.
+        free, shard = ~np.isin(np.arange(CLASSES), y), np.repeat(range(3), [13, 12, 12])
+        pool, drawn = np.bincount(shard, free), np.bincount(shard[rows], free[rows], 3)
+        counts = np.where(free, (pool / drawn.clip(1))[shard], 1)[rows]
+        exponentials = np.exp(embeddings @ arrays[0, rows].T) * counts
         slopes = exponentials / exponentials.sum(axis=1, keepdims=True) - (y[:, None] == rows)
         w, first, second = arrays[:, rows]
         arrays[:, rows] = rule(w, slopes.T @ embeddings / 6, first, second, step + 1)
