@@ -61,14 +61,21 @@ class TorchLearner:
         torch.backends.cudnn.benchmark = not config.deterministic
         torch.backends.cudnn.deterministic = config.deterministic
 
-    def train(self, trunk: Any, head: Any, dropout: bool = False, foreign: bool = False) -> None:
+    def train(
+        self,
+        trunk: Any,
+        head: Any,
+        dropout: bool = False,
+        foreign: bool = False,
+        whole: bool = False,
+    ) -> None:
         """A `foreign` trunk is the user's own, so a step may leave some of its parameters out.
 
         With `compile`, one of ours that has `compile_blocks` becomes a `CompiledTrunk`. Any other
-        is compiled whole.
+        is compiled whole, and so is that one if `whole`.
         """
         self.trunk, self.head, self._dropout, config = trunk, head, dropout, self._config
-        by_blocks = config.compile and not foreign and hasattr(trunk, "compile_blocks")
+        by_blocks = config.compile and not (foreign or whole) and hasattr(trunk, "compile_blocks")
         forward = CompiledTrunk(trunk, config.deterministic) if by_blocks else trunk
         self._no_sync: Any = nullcontext
         if self._devices.world_size > 1:
@@ -79,8 +86,8 @@ class TorchLearner:
                 **_OWN_BUFFERS,
             )
             self._no_sync = forward.no_sync
-        whole = config.compile and not by_blocks
-        self.forward = torch.compile(forward, dynamic=False) if whole else forward
+        at_once = config.compile and not by_blocks
+        self.forward = torch.compile(forward, dynamic=False) if at_once else forward
 
         settings: Any = {"lr": config.lr, "weight_decay": config.weight_decay}
         if config.optimizer == "sgd":

@@ -29,7 +29,8 @@ class TorchFaceLearner(TorchLearner):
             self._placed(model),
             head,
             dropout=kind is not Kind.LAYERS,
-            foreign=kind in (Kind.USER_CODE, Kind.ONNX),
+            foreign=kind is Kind.USER_CODE,
+            whole=kind is Kind.ONNX,
         )
 
     def _placed(self, model: Model) -> Trunk | ModuleTrunk:
