@@ -24,8 +24,8 @@ WITH_EXAMPLES = [
 ]
 
 
-def python_of(page):
-    code = "\n".join(python_blocks(page))
+def python_of(page, section=None):
+    code = "\n".join(python_blocks(page, section))
     assert code
     return code
 
@@ -40,17 +40,17 @@ def anchors_of(path):
 
 
 @pytest.mark.parametrize(
-    "page",
+    ("page", "section"),
     [
-        "architecture.md",
-        "library.md",
-        "checkpoints.md",
-        "insightface.md",
-        "optimizers.md",
-        "wrappers.md",
+        ("architecture.md", None),
+        ("gluon.md", "A training loop"),
+        ("gluon.md", "Optimizers"),
+        ("insightface.md", None),
+        ("pytorch.md", None),
+        ("saving.md", None),
     ],
 )
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, section, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # What torchrun gives a single rank. Port 0 is any free one.
     launch = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": 0}
@@ -58,7 +58,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     mx.random.seed(0)
     torch.manual_seed(0)
-    exec(compile(python_of(page), page, "exec"), {})
+    exec(compile(python_of(page, section), page, "exec"), {})
 
 
 def test_the_losses_page_computes_what_it_says():
@@ -87,7 +87,8 @@ def test_the_losses_page_computes_what_it_says():
 
 def test_the_mpi_example_runs():
     # In a process of its own, since MPI cannot be shut down and started again.
-    subprocess.run([sys.executable, "-c", python_of("machines.md")], cwd=ROOT, check=True)
+    code = python_of("gluon.md", "Several machines")
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)

@@ -1,6 +1,6 @@
 """The checkpoint format: safetensors files of row ranges, and a JSON manifest.
 
-docs/checkpoints.md describes it. A save writes files under new names and then replaces the
+docs/saving.md describes it. A save writes files under new names and then replaces the
 manifest in one rename, so at every moment the directory holds one whole checkpoint.
 """
 

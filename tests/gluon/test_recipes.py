@@ -1,4 +1,4 @@
-"""The code of docs/gluon-recipes.md, and what the page says about it."""
+"""The recipes of docs/gluon.md, and what the page says about it."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from tests.gluon.harness import joined, mx
 from tests.pages import python_blocks
 from tests.reference import assert_close
 
-SET_UP, TWO_TRAINERS, MODEL_ZOO, ESTIMATOR = python_blocks("gluon-recipes.md")
+SET_UP, TWO_TRAINERS, MODEL_ZOO, ESTIMATOR = python_blocks("gluon.md", "Recipes for existing code")
 
 
 @pytest.fixture(autouse=True)

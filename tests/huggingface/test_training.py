@@ -29,7 +29,8 @@ def examples():
 def test_the_pages_example_saves_a_trained_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (model := tiny_model()).save_pretrained("given")
-    exec("\n".join(python_blocks("huggingface.md")), {"name": "given", "dataset": examples()})
+    (code,) = python_blocks("language-models.md", "Hugging Face models")
+    exec(code, {"name": "given", "dataset": examples()})
     tuned = type(model).from_pretrained("runs/tuned/model")
     assert tuned(**batch(rows=8)).loss < model(**batch(rows=8)).loss
 

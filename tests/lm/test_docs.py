@@ -24,7 +24,7 @@ def test_every_key_of_its_own_is_documented():
 
 def test_the_examples_end_with_a_plain_model_that_has_the_trained_matrix():
     torch.manual_seed(0)
-    *training, way_back = python_blocks("language-models.md")
+    _hugging_face, *training, way_back = python_blocks("language-models.md")
     exec("\n".join(training), names := {})
     trunk, layer, tokens = names["trunk"], names["layer"], names["tokens"]
     hidden, first = trunk(tokens), layer.weight.bfloat16()

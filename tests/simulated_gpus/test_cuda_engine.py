@@ -121,5 +121,5 @@ def test_amp_leaves_its_float16_products_alone(calls):
 
 
 def test_the_pages_first_example(capsys):
-    exec(python_blocks("gluon-engines.md")[0], {})
+    exec(python_blocks("gluon.md", "Engines")[0], {})
     assert capsys.readouterr().out == "cuda\n"

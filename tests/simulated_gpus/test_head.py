@@ -110,5 +110,6 @@ def test_weights_saved_on_eight_gpus_load_on_three(tmp_path):
 
 def test_the_gluon_recipes(tmp_path, monkeypatch, calls):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(python_blocks("gluon-recipes.md")).replace("mx.cpu(i)", "mx.gpu(i)"), {})
+    recipes = python_blocks("gluon.md", "Recipes for existing code")
+    exec("\n".join(recipes).replace("mx.cpu(i)", "mx.gpu(i)"), {})
     assert set(calls.per_device("product")) == {0, 1}

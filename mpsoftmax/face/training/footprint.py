@@ -10,7 +10,7 @@ from mpsoftmax.face.trunks.model import Model
 from mpsoftmax.run.devices import Devices
 
 _GIB = 2**30
-# The fast engines' blocks, as docs/performance.md and docs/gluon-engines.md measure them: with
+# The fast engines' blocks, as docs/performance.md measures them: with
 # the exponentials kept, and with them computed again.
 _WORKSPACE, _RECOMPUTING_WORKSPACE = 0.35 * _GIB, 0.9 * _GIB
 _CPU_WORKSPACE = 32 * 2**20

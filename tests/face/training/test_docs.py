@@ -30,10 +30,3 @@ def test_every_key_is_documented():
     first_column = " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE))
     keys = {field.name for field in dataclasses.fields(FaceConfig)}
     assert set(re.findall(r"`(\w+)`", first_column)) == keys
-
-
-def test_the_python_of_long_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / "long-runs.md").read_text("utf-8"), re.S)
-    exec(code, {})
-    assert (tmp_path / "saved" / "head_optimizer" / "optimizer.json").is_file()

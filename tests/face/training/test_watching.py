@@ -33,7 +33,7 @@ def test_a_dry_run_foretells_the_steps_and_the_disk(train, monkeypatch, flags):
 
 
 def test_the_heads_memory_is_near_what_the_benchmarks_measured():
-    """The peaks in GiB are those of docs/performance.md and docs/gluon-engines.md."""
+    """The peaks in GiB are those of docs/performance.md."""
     for framework, classes, keys, peak in [
         ("torch", 2**20, {}, 4 + 3.38),
         ("torch", 2**20, {"optimizer": "adamw"}, 6 + 3.38),
