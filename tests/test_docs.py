@@ -45,7 +45,6 @@ def anchors_of(path):
         ("architecture.md", None),
         ("gluon.md", "A training loop"),
         ("gluon.md", "Optimizers"),
-        ("insightface.md", None),
         ("pytorch.md", None),
         ("saving.md", None),
     ],

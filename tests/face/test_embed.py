@@ -117,7 +117,7 @@ def test_the_search_in_the_docs(embed, tmp_path, capsys):
     (tmp_path / "new").mkdir()
     (tmp_path / "new/who.png").write_bytes(encode(face(2) // 2 * 2))
     assert embed("faces", output="gallery") == embed("new", output="queries") == 0
-    exec(python_of("embedding.md"), {})
+    exec(python_of("verification.md"), {})
     assert capsys.readouterr().out.endswith("who.png Bo Li 1.00\n")
 
 
