@@ -134,6 +134,7 @@ def second(folder, size=2):
     (result,) = make_trainer(size).validate(
         early[2], ckpt_path=folder / "False.ckpt", verbose=False
     )
+    early[2].to(DEVICE)  # Lightning leaves a module on the CPU.
     with torch.no_grad():
         assert result["loss"] == pytest.approx(early[2].model(*my_batch(0, 29)).item())
     Dense(make_module(False).model, adam=True).train(range(4)).assert_equals(early[2].model)
@@ -187,7 +188,7 @@ def test_ranks_with_different_numbers_of_batches_finish():
     loader = torch.utils.data.DataLoader(x[:7], batch_size=2)
     found = torch.cat(make_trainer(3).predict(module, loader))
     with torch.no_grad():
-        embeddings = module.model.trunk(x.to(DEVICE)).cpu().double()
+        embeddings = module.model.trunk(x.cpu()).double()
         logits = embeddings @ dense.arrays[4].T + dense.arrays[5]
     assert found.tolist() == logits.topk(2).indices[:7][rank::3].tolist()
 

@@ -48,8 +48,8 @@ def linear_cross_entropy(
     _check_types(inputs)
     _check_shapes(inputs)
     one_of("reduction", reduction, ("mean", "sum", "none"))
-    # PyTorch has the class from 2.13 on.
-    if not isinstance(options, (type(None), getattr(torch.nn, "LinearCrossEntropyOptions", ()))):
+    # By name, since PyTorch has the class only from 2.13 on.
+    if options is not None and type(options).__name__ != "LinearCrossEntropyOptions":
         raise TypeError(f"options must be None or a LinearCrossEntropyOptions, not {options!r}")
     if isinstance(linear_weight, DTensor):
         inputs, group_name = local_inputs(inputs)
