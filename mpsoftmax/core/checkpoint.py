@@ -59,9 +59,9 @@ def save(
         }
         manifest["crc32"] = _checksum(manifest)
         _write_durably(folder / f"{stem}.tmp", json.dumps(manifest, indent=1).encode())
-        _sync_directory(folder)
+        sync(folder)
         os.replace(folder / f"{stem}.tmp", folder / f"{kind}.json")
-        _sync_directory(folder)
+        sync(folder)
         for path in files_of(folder, kind):
             if not path.name.startswith((stem, f"{kind}.json")):
                 path.unlink()
@@ -123,9 +123,10 @@ def _write_durably(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _sync_directory(folder: Path) -> None:
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
     if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mpsoftmax.core.checkpoint import files_of
+from mpsoftmax.core.checkpoint import files_of, sync
 
 SUFFIX = ".states"
 
@@ -27,12 +27,10 @@ def packed(path: Path, kind: str) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}-") as scratch:
         yield (folder := Path(scratch))
-        with open(folder / "packed", "wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for member in files_of(folder, kind):
-                    archive.write(member, member.name)
-            file.flush()
-            os.fsync(file.fileno())
+        with zipfile.ZipFile(folder / "packed", "w") as archive:
+            for member in files_of(folder, kind):
+                archive.write(member, member.name)
+        sync(folder / "packed")
         if path.is_dir():
             path.rename(folder / "earlier")
         os.replace(folder / "packed", path)

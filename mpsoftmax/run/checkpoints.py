@@ -13,7 +13,6 @@ from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.run import folder, migrations
 from mpsoftmax.run.class_names import ClassNames
 from mpsoftmax.run.devices import Devices
-from mpsoftmax.run.files import sync
 from mpsoftmax.run.folder import CHECKPOINT_NAMES, CHECKPOINTS, UNFINISHED
 from mpsoftmax.run.job import Job
 
@@ -78,9 +77,9 @@ class Checkpoints:
         self.newest = final
 
     def _commit(self, unfinished: Path, final: Path) -> None:
-        sync(unfinished)
+        checkpoint.sync(unfinished)
         unfinished.rename(final)
-        sync(final.parent)
+        checkpoint.sync(final.parent)
         self._tidy()
 
     def _tidy(self) -> None:

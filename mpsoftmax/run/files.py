@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from mpsoftmax.core.checkpoint import sync
+
 # Endings of the hidden folder in which `replacing_all` works: while it writes, and while it moves.
 _DRAFT, _READY = "draft", "ready"
 
@@ -99,15 +101,6 @@ def _synced_files(draft: Path, folder: Path) -> set[Path]:
             raise ValueError(f"cannot write the file {folder / name}, since it is a folder")
         sync(draft / name)
     return names
-
-
-def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

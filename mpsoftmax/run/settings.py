@@ -78,7 +78,7 @@ def _keys(schema: Any) -> dict[str, _Key]:
     return keys
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -90,7 +90,7 @@ def add_flags(parser: argparse.ArgumentParser, schema: type) -> None:
             form = {"action": argparse.BooleanOptionalAction}
         elif key.rules["choices"]:
             form["metavar"] = "{" + ",".join(key.rules["choices"]) + "}"
-        group.add_argument(_flag(name), help=key.rules["help"], **form)
+        group.add_argument(flag_of(name), help=key.rules["help"], **form)
 
 
 def packaged_configs(schema: type | None = None) -> dict[str, Path]:
@@ -118,7 +118,7 @@ def load(schema: type, file: Path, flags: argparse.Namespace, base: Path | None 
     """An instance of `schema`: its defaults, then `base`'s values, the file's and the flags'."""
     keys = _keys(schema)
     from_flags = {
-        name: (_flag(name), given if isinstance(given, list) else [str(given)])
+        name: (flag_of(name), given if isinstance(given, list) else [str(given)])
         for name in keys
         if (given := getattr(flags, name, None)) is not None
     }

@@ -29,6 +29,7 @@ from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices, choose_devices
 from mpsoftmax.run.files import refuse_own_input, replacing, write_text
 from mpsoftmax.run.launchers import under_mpiexec, under_torchrun
+from mpsoftmax.run.settings import flag_of
 
 CLEAN, FINDINGS, REPORT, SUMMARY = "clean.csv", "findings.csv", "report.html", "clean.json"
 EMBEDDINGS, TEST_EMBEDDINGS = "data_embeddings.npy", "test_embeddings.npy"
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     test("--test-pairs", metavar="FILE", help="the same for a pair list or a .bin file")
     add("--test-images", metavar="DIR", help="the folder that the test list's paths start from")
     for name, meaning in MEANINGS.items():
-        add(_flag(name), type=float, metavar="COSINE", help=f"{meaning} (default: from the data)")
+        add(flag_of(name), type=float, metavar="COSINE", help=f"{meaning} (default: from the data)")
     add("--shown", type=int, default=500, metavar="N", help="of each kind in the report (500)")
     add("--overwrite", action="store_true", help="replace files that clean has not written")
     add("--json", action="store_true", help="print the summary as JSON")
@@ -129,15 +130,11 @@ def _say(line: str) -> None:
     print(line, file=sys.stderr)
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _given_thresholds(args: argparse.Namespace) -> dict[str, float]:
     given = {name: value for name in MEANINGS if (value := getattr(args, name)) is not None}
     for name, value in given.items():
         if not -1 <= value <= 2:
-            raise ValueError(f"{_flag(name)} {value} is not a cosine, or 2 for never")
+            raise ValueError(f"{flag_of(name)} {value} is not a cosine, or 2 for never")
     if args.shown < 0:
         raise ValueError(f"--shown {args.shown} is negative")
     return given
@@ -183,7 +180,7 @@ def _thresholds(
     if cosines is None:
         raise ValueError(
             "thresholds are measured on two people or more, of whom one has two images: "
-            f"for this data, give {', '.join(map(_flag, MEANINGS))}"
+            f"for this data, give {', '.join(map(flag_of, MEANINGS))}"
         )
     _say(
         "cosines with a person's mean: {:.2f} +- {:.2f} for their own images, "
@@ -195,7 +192,7 @@ def _thresholds(
 
 
 def _overview(summary: dict[str, Any]) -> list[str]:
-    flags = (f"{_flag(name)} {value:g}" for name, value in summary["thresholds"].items())
+    flags = (f"{flag_of(name)} {value:g}" for name, value in summary["thresholds"].items())
     kept = "{clean_images:,} of {images:,} images, and {clean_people:,} of {people:,} people"
     return [f"Thresholds: {' '.join(flags)}", f"{CLEAN} keeps {kept.format(**summary)}."]
 
