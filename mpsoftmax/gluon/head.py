@@ -170,7 +170,8 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         recording, training = mx.autograd.is_recording(), mx.autograd.is_training()
         with mx.autograd.pause():
             settings = self._settings(self._dtype(xs), recording, training, for_scores)
-            shards, whole = store.shards(), exchange.share(self._joined(flat))
+            rows = exchange.ops.widen(store.to_engine(flat, (self.in_units,)))
+            shards, whole = store.shards(), exchange.share(rows)
             batches = [(x, shard.ops.index(everyone)) for x, shard in zip(whole, shards)]
             call = ShardedCall(shards, exchange, batches, settings)
             values, gradient = (scores_and_gradients if for_scores else losses_and_gradient)(call)
@@ -288,10 +289,6 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         """Matrices of one type. Under `record`, the casts and reshapes carry the gradient back."""
         xs = [x if x.ndim == 2 else mx.nd.reshape(x, (-1, self.in_units)) for x in xs if x.size]
         return xs if len({x.dtype for x in xs}) == 1 else [x.astype("float32") for x in xs]
-
-    def _joined(self, rows: list[Any]) -> Any:
-        store = self._store
-        return store.holders[0].shard.ops.widen(store.to_engine(rows, (self.in_units,)))
 
     def _dtype(self, xs: list[Any]) -> str:
         # MXNet's float16 products have no float32 result, so its own operators use float32.

@@ -93,10 +93,11 @@ def _label_lists(rows: np.ndarray, *, sampled: bool) -> tuple[np.ndarray, int]:
     first kernel fills in the last.
     """
     order = np.argsort(rows, kind="stable")
-    positives = np.unique(rows[rows >= 0]) if sampled else rows[:0]
+    sorted_rows = rows[order]
+    positives = sorted_rows[np.diff(sorted_rows, prepend=-1) > 0] if sampled else rows[:0]
     places = np.where(rows < 0, -1, np.searchsorted(positives, rows)) if sampled else rows
     lists = np.zeros((6, len(rows)), np.int32)
-    lists[:4], lists[4, : len(positives)] = (rows, places, rows[order], order), positives
+    lists[:4], lists[4, : len(positives)] = (rows, places, sorted_rows, order), positives
     return lists, len(positives)
 
 
