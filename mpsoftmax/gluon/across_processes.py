@@ -30,7 +30,7 @@ def broadcast_parameters(parameters: Sequence[Any], processes: Processes) -> Non
 def _finish_init(parameter: Any, processes: Processes) -> None:
     if parameter._deferred_init:
         type(parameter)._finish_deferred_init(parameter)
-        _broadcast(parameter, processes.during("the trunk's first forward pass"))
+        _broadcast(parameter, processes.named("the trunk's first forward pass"))
 
 
 def _broadcast(parameter: Any, processes: Processes) -> None:

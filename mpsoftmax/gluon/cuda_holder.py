@@ -68,7 +68,7 @@ class CudaHolder(ShardHolder):
         return only if isinstance(only, BackwardPass) else None
 
     def receive(self, passes: list[Pass], add: bool) -> Iterator[None]:
-        if self.stores_gradient and self._may_defer and not (add or self._set_fresh_flag):
+        if self.stores_gradient and self._may_defer and not (add or self._raised_fresh_grad):
             self.forget()
             self.queue, self.fresh = PassQueue(passes), True
             return iter(())

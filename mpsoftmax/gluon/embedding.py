@@ -32,7 +32,7 @@ class ShardedEmbedding(mx.gluon.Block):
 
     def forward(self, tokens: Any) -> Any:
         store, options = self._store, self._store.options
-        team = store.processes.during("the embedding's call")
+        team = store.processes.named("the embedding's call")
         parts = raise_on_all_ranks(
             team, lambda: inputs.per_device("tokens", tokens, store.contexts)
         )

@@ -77,7 +77,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
     ) -> None:
         inputs.refuse_numpy_mode()
         super().__init__(prefix=prefix)
-        team = Processes.of(comm).during("ShardedSoftmaxHead()")
+        team = Processes.of(comm).named("ShardedSoftmaxHead()")
         make_options = partial(
             Options,
             num_classes,
@@ -158,7 +158,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
     def _call(self, embeddings: Any, labels: Any, for_scores: bool) -> tuple[list[Any], list[Any]]:
         """The checked embeddings, and (b,) losses or (b, 3) scores for those that have rows."""
         store, options = self._store, self._options
-        team = store.processes.during("the head's scores" if for_scores else "the head's call")
+        team = store.processes.named("the head's scores" if for_scores else "the head's call")
         ours = (self._contexts, options)
         xs = raise_on_all_ranks(team, lambda: inputs.embedding_parts(embeddings, *ours))
         with mx.autograd.pause():
@@ -300,12 +300,12 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         state = self._options.margin_state
         return self._saved[state.name].array if state else None
 
-    def _matrix(self, doing: str, writes: bool = False) -> ClassMatrix:
+    def _matrix(self, call: str, writes: bool = False) -> ClassMatrix:
         store = self._store
         store.collect_passes()
         for holder in store.holders if writes else ():
             holder.before_write()
-        team, state = store.processes.during(doing), self._margin_state()
+        team, state = store.processes.named(call), self._margin_state()
         return ClassMatrix(self._options, store.shards(), team, store.sampling(), state)
 
 

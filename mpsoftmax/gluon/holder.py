@@ -55,7 +55,8 @@ class ShardHolder:
         self.fresh = False
         # For a stored gradient under sampling: the rows that it covers, or None for all.
         self._stored_rows: list[np.ndarray] | None = []
-        self._set_fresh_flag = False
+        # Whether it was we, and not autograd, who raised the arrays' `_fresh_grad` flag.
+        self._raised_fresh_grad = False
         # Whether a step has used the gradient without storing it, so that it is gone.
         self.applied = False
         # Those that waiting passes hold in place of the weight, which an update must not work on.
@@ -94,7 +95,7 @@ class ShardHolder:
         self.reset_gradient()
 
     def reset_gradient(self) -> None:
-        self.fresh = self._set_fresh_flag = False
+        self.fresh = self._raised_fresh_grad = False
         for parameter in self.parameters.values():
             if parameter._data is not None:
                 parameter._init_grad()
@@ -145,7 +146,7 @@ class ShardHolder:
             )
 
     def _refuse_direct_use(self) -> None:
-        sampled = self.holds_ndarrays and not (self.stores_gradient or self._set_fresh_flag)
+        sampled = self.holds_ndarrays and not (self.stores_gradient or self._raised_fresh_grad)
         if sampled and any(p.array._fresh_grad for p in self.trainable()):
             self._flag_fresh(False)
             raise RuntimeError(
@@ -155,11 +156,11 @@ class ShardHolder:
 
     def begin_call(self) -> None:
         """From here on, a raised flag means that autograd itself wrote to the gradient."""
-        if self._set_fresh_flag:
+        if self._raised_fresh_grad:
             self._flag_fresh(False)
 
     def _flag_fresh(self, value: bool) -> None:
-        self._set_fresh_flag = value
+        self._raised_fresh_grad = value
         for parameter in self.trainable():
             parameter.array._fresh_grad = value
 
@@ -173,7 +174,7 @@ class ShardHolder:
         self.fresh = True
         if self.stores_gradient:
             # Another loss may have used the parameter directly.
-            direct = [p.array._fresh_grad and not self._set_fresh_flag for p in self.trainable()]
+            direct = [p.array._fresh_grad and not self._raised_fresh_grad for p in self.trainable()]
             if any(direct) and not add:
                 for parameter, used in zip(self.trainable(), direct, strict=True):
                     if not used:

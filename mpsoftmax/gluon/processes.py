@@ -20,7 +20,7 @@ class Processes:
     """A `Team` whose messages say what they are for, so that mismatched calls raise, not hang."""
 
     comm: Any = None
-    doing: str = field(default="", compare=False)
+    call: str = field(default="", compare=False)
     rank: int = 0
     size: int = 1
 
@@ -32,17 +32,18 @@ class Processes:
             raise TypeError(f"comm must be an mpi4py communicator or None, not {comm!r}")
         return cls() if comm.size == 1 else cls(comm, rank=comm.rank, size=comm.size)
 
-    def during(self, doing: str) -> Processes:
-        return replace(self, doing=doing)
+    def named(self, call: str) -> Processes:
+        """The same processes, whose errors name this call if only some of them make it."""
+        return replace(self, call=call)
 
     def allgather(self, value: Any) -> list[Any]:
         if self.comm is None:
             return [value]
-        doings, values = zip(*self.comm.allgather((self.doing, value)), strict=True)
-        for rank, doing in enumerate(doings):
-            if doing != doings[0]:
+        calls, values = zip(*self.comm.allgather((self.call, value)), strict=True)
+        for rank, call in enumerate(calls):
+            if call != calls[0]:
                 raise RuntimeError(
-                    f"rank 0 is in {doings[0]} and rank {rank} in {doing}: every process must "
+                    f"rank 0 is in {calls[0]} and rank {rank} in {call}: every process must "
                     "make the same calls in the same order"
                 )
         return list(values)

@@ -19,8 +19,8 @@ from mpsoftmax.gluon.store import ShardStore
 class Ranking:
     """One call, which every process makes. It checks the inputs and shares the exclusions."""
 
-    def __init__(self, store: ShardStore, doing: str, embeddings: Any, exclude: Any) -> None:
-        self._store, self._team = store, store.processes.during(doing)
+    def __init__(self, store: ShardStore, call: str, embeddings: Any, exclude: Any) -> None:
+        self._store, self._team = store, store.processes.named(call)
         self._listed = isinstance(embeddings, list | tuple)
         self._xs = self._checked(inputs.embedding_parts, embeddings, store.contexts, store.options)
         self._team.require_same({"exclude is None": exclude is None})

@@ -113,7 +113,7 @@ class Recorder:
         flags = [any(probe._fresh_grad for probe in call.probes) for call in self._calls]
         if not any(flags) and all(call.reached for call in self._calls):
             return []
-        everyone = self._processes.during("a use of the head's gradient").allgather(flags)
+        everyone = self._processes.named("a use of the head's gradient").allgather(flags)
         fresh = [call for call, *raised in zip(self._calls, *everyone, strict=True) if any(raised)]
         for call in fresh:
             for probe, upstream in zip(call.probes, call.upstreams, strict=True):

@@ -28,7 +28,7 @@ class Replicas:
         self._indices = {parameter: index for index, parameter in enumerate(parameters)}
         self.updater = ReplicaUpdater(updaters, self._indices)
         self._devices = len(updaters)
-        self._processes = processes.during("allreduce_grads")
+        self._processes = processes.named("allreduce_grads")
         self._compressed, self._resident = compressed, resident
         self._buckets = Buckets(self._kind, resident)
         self._kvstore_keys: dict[Hashable, int] = {}

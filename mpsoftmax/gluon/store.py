@@ -112,7 +112,7 @@ class ShardStore:
     def sampling(self) -> SamplingState:
         if self._sampling is None:
             seed = int(mx.nd.random.randint(0, 2**31 - 1).asscalar())
-            self._sampling = SamplingState(self.processes.during("initialize").allgather(seed)[0])
+            self._sampling = SamplingState(self.processes.named("initialize").allgather(seed)[0])
         return self._sampling
 
     def shards(self) -> list[Shard]:

@@ -71,7 +71,7 @@ class ShardedTrainer(mx.gluon.Trainer):
             self._check_exchanges(kvstore, update_on_kvstore)
             return ShardUpdater(self._optimizer, sharded, len(replicated))
 
-        team = self._processes.during("ShardedTrainer()")
+        team = self._processes.named("ShardedTrainer()")
         self._shards = raise_on_all_ranks(team, set_up)
         team.require_same(
             {"the optimizer": type(self._optimizer).__name__, "skip_nonfinite": skip_nonfinite}
@@ -157,7 +157,7 @@ class ShardedTrainer(mx.gluon.Trainer):
         before `update` divides by the batch size and without AMP's loss scale, and returns the
         norm as a (1,) NDArray. With `shards=False` it leaves the head out.
         """
-        team = self._processes.during("clip_grad_norm")
+        team = self._processes.named("clip_grad_norm")
         raise_on_all_ranks(team, lambda: real_number("max_norm", max_norm, 0))
         team.require_same({"max_norm": max_norm, "shards": shards})
         if not self._reduced:
@@ -195,7 +195,7 @@ class ShardedTrainer(mx.gluon.Trainer):
         return squares
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
-        holders, team = self._trainable_holders(), self._processes.during("the trainer's update")
+        holders, team = self._trainable_holders(), self._processes.named("the trainer's update")
         if team.size > 1:
             team.require_same({
                 "1 / batch_size (the rows of all processes together)": self._optimizer.rescale_grad,
@@ -261,10 +261,10 @@ class ShardedTrainer(mx.gluon.Trainer):
         if isinstance(schedule, _STEP_SCHEDULES) and type(schedule) is type(self._new_schedule):
             vars(schedule).update(vars(self._new_schedule))
 
-    def _states(self, doing: str) -> OptimizerStates:
+    def _states(self, call: str) -> OptimizerStates:
         return OptimizerStates(
             self._optimizer, self._params, self._replicas.updater, self._shards,
-            self._amp_loss_scaler, self._processes.during(doing),
+            self._amp_loss_scaler, self._processes.named(call),
         )  # fmt: skip
 
 

@@ -121,7 +121,7 @@ class ShardUpdater:
                 slot = layerwise.Slot(self.indices[p], p.array, gradients[p.role], self.state(p))
                 arrays[p.store, p.role].append(slot)
         for (store, _), slots in arrays.items():
-            rule(self._optimizer, slots, store.processes.during("the head's update"))
+            rule(self._optimizer, slots, store.processes.named("the head's update"))
 
     def _update_holder(self, holder: Any) -> None:
         optimizer, parameters = self._optimizer, self.parameters(holder)

@@ -45,7 +45,7 @@ class JobTrainer(ShardedTrainer):
         steps, holders = self._replicas.steps(), self._trainable_holders()
 
         def finish() -> float:
-            team, arrays = self._processes.during("the trainer's update"), wait()
+            team, arrays = self._processes.named("the trainer's update"), wait()
             self.skipped = first_nonfinite(squares, arrays[: len(squares)], team)
             sums = dict.fromkeys(Stage, 0.0)
             for square, values in zip(squares, arrays):
