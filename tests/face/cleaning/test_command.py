@@ -155,6 +155,17 @@ def test_folders_that_look_like_numbers_stay_apart(clean):
     assert sorted(sizes().values()) == sorted(CLEAN.values())
 
 
+@pytest.mark.parametrize("people", ["p0 p0", "p0 p1"])
+def test_too_few_people_to_measure_on_need_every_threshold(clean, people):
+    rows = [f"faces/{name}/{number}.png,{name}" for number, name in enumerate(people.split())]
+    Path("few.csv").write_text("\n".join(["path,label", *rows]))
+    error = clean(data="few.csv", status=1)
+    assert "two people or more, of whom one has two images" in error
+    flags = error.rpartition("give ")[2].strip().split(", ")
+    clean(" ".join(f"{flag} {0 if 'below' in flag else 2}" for flag in flags), data="few.csv")
+    assert sum(sizes().values()) == 2
+
+
 def test_nothing_of_the_users_is_replaced(clean):
     clean()
     assert "this command's input" in clean(data="out/clean.csv", status=1)
