@@ -11,6 +11,8 @@ import numpy as np
 
 MAX_UNPACKED_BYTES = 8 << 30
 _TYPE_CODES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8")
+# The unpickler raises these without words.
+_REASONS: dict[type, str] = {EOFError: "it ends too soon", KeyError: "it is not a pickle"}
 
 
 def read_bin(path: Path) -> tuple[list[bytes], list[bool]]:
@@ -23,7 +25,8 @@ def read_bin(path: Path) -> tuple[list[bytes], list[bool]]:
             images = [unpickler.as_bytes(_encoded(image)) for image in images]
             flags = [_flag(flag) for flag in (same.values if isinstance(same, _Array) else same)]
         except Exception as error:  # A damaged pickle can raise anything.
-            raise ValueError(f"{path} is not a whole verification .bin file: {error}") from error
+            reason = _REASONS.get(type(error), error)
+            raise ValueError(f"{path} is not a whole verification .bin file: {reason}") from error
     _check_size(path, sum(map(len, images)))
     if len(images) != 2 * len(flags):
         raise ValueError(f"{path} has {len(images)} images for {len(flags)} pairs")
@@ -82,7 +85,14 @@ _STAND_INS = {
 _BYTES_MAKERS = ("_codecs.encode", "builtins.bytearray", "__builtin__.bytearray")
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python, since C's fills a memo as long as any index that a file names."""
+
+    # A bytearray is filled to its stated length before it is read, so take it as bytes.
+    dispatch = pickle._Unpickler.dispatch | {
+        pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]
+    }
+
     def __init__(self, stream: BinaryIO) -> None:
         super().__init__(stream, encoding="bytes")
         self._copies: dict[int, tuple[object, bytes]] = {}  # Each source is kept, for its id.

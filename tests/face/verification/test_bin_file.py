@@ -65,14 +65,15 @@ def test_a_file_cannot_run_code(file, tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "not a whole verification"),
+        (b"", "not a whole verification .bin file: it ends too soon"),
+        (b"name 1 2", "it is not a pickle"),
         (pickle.dumps((IMAGES, SAME))[:-30], "not a whole verification"),
         (pickle.dumps((IMAGES[:-1], SAME)), "19 images for 10 pairs"),
         (pickle.dumps((IMAGES, [2] * 10)), "label is 2"),
         (pickle.dumps((["face.jpg"] * 20, SAME)), "image is of type str"),
         (pickle.dumps((np.array(IMAGES, object), SAME)), "array of type 'O8'"),
     ],
-    ids=["empty", "truncated", "odd", "label", "text", "objects"],
+    ids=["empty", "list", "truncated", "odd", "label", "text", "objects"],
 )
 def test_a_bad_file_is_named(file, data, message):
     file.write_bytes(data)
@@ -89,14 +90,27 @@ class SameText:
         return codecs.encode, (self.text, "latin1")
 
 
+def holding(images):
+    return pickle.dumps((images, [True] * (len(images) // 2)), 4)
+
+
+TOO_BIG = r"unpacks to 8\.4 GiB, over the limit of 8 GiB"
+
+
 @pytest.mark.parametrize(
-    "images", [[np.zeros(10**6, "u1")] * 9000, [SameText() for _ in range(9000)]]
+    ("data", "message"),
+    [
+        (holding([np.zeros(10**6, "u1")] * 9000), TOO_BIG),
+        (holding([SameText() for _ in range(9000)]), TOO_BIG),
+        (pickle.NONE + pickle.LONG_BINPUT + (2**24).to_bytes(4, "little"), "ends too soon"),
+    ],
+    ids=["one array", "one text", "memo index"],
 )
-def test_a_small_file_that_unpacks_past_the_limit_takes_little_memory(file, images):
-    file.write_bytes(pickle.dumps((images, [True] * 4500), 4))
+def test_a_small_file_that_asks_for_much_memory_takes_little(file, data, message):
+    file.write_bytes(data)
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match=r"unpacks to 8\.4 GiB, over the limit of 8 GiB"):
+        with pytest.raises(ValueError, match=message):
             read_bin(file)
         assert tracemalloc.get_traced_memory()[1] < 10**7
     finally:
