@@ -22,7 +22,7 @@ from mpsoftmax.run.devices import Devices
 from mpsoftmax.run.errors import USER_ERRORS, is_bug, lost
 from mpsoftmax.run.launchers import under_torchrun
 from mpsoftmax.run.signals import Stopped, handling
-from mpsoftmax.torch.distributed.collectives import stop_listening
+from mpsoftmax.torch.distributed.hosts import stop_listening
 
 Job = Callable[[Devices], Any]
 

@@ -24,10 +24,13 @@ SUSPECT_SECONDS = 3
 @contextmanager
 def watching() -> Iterator[None]:
     watch = _Watch()
-    threading.Thread(target=watch.beat, daemon=True).start()
+    beating = threading.Thread(target=watch.beat, daemon=True)
+    beating.start()
     threading.Thread(target=watch.guard, daemon=True).start()
+    patience = SUSPECT_SECONDS
     try:
         yield
+        patience = SILENT_SECONDS
     except Exception as error:
         watch.excused.set()
         if not isinstance(error, USER_ERRORS):
@@ -40,8 +43,8 @@ def watching() -> Iterator[None]:
     finally:
         watch.excused.set()
         watch.ended.set()
-        if watch.idle.acquire(timeout=SUSPECT_SECONDS):
-            watch.idle.release()
+        # A thread that comes back from the store while Python ends would abort the process.
+        beating.join(patience)
 
 
 class _Watch:
@@ -54,13 +57,13 @@ class _Watch:
         self._keys = [str(rank) for rank in range(size)]
         for key in self._keys:
             self._store.add(key, 0)
-        self.excused, self.ended, self.idle = threading.Event(), threading.Event(), threading.Lock()
+        self.excused, self.ended = threading.Event(), threading.Event()
         self.own_failure, self._failure = "", ""
         # The last count of each rank that has started, and when it came.
         self._heard: dict[int, tuple[bytes, float]] = {}
 
     def beat(self) -> None:
-        with self.idle, suppress(dist.DistError):
+        with suppress(dist.DistError):
             while True:
                 self._store.add(str(self.rank), 1)
                 self._failure = self._store.compare_set("failure", "", self.own_failure).decode()

@@ -111,9 +111,9 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
-def collectives_issued(own: dist.ProcessGroup | None) -> dict[str, int]:
-    """By the name of each group of this process. `own` may have been destroyed."""
-    groups: list[Any] = [*dist.distributed_c10d._world.pg_names.copy(), *filter(None, [own])]
+def collectives_issued() -> dict[str, int]:
+    """By the name of each group of this process."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_names)
     counts = {}
     for group in groups:
         with suppress(RuntimeError):  # Only gloo and NCCL count.
@@ -124,11 +124,9 @@ def collectives_issued(own: dist.ProcessGroup | None) -> dict[str, int]:
 def gloo_is_idle() -> bool:
     """Whether PyTorch's flight recorder is on, and has seen every gloo collective complete."""
     dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
-    groups = pickle.loads(dump(False, False, False)).get("pg_status", {}) if dump else {}
-    done = [
-        g["last_completed_collective"] >= g["last_enqueued_collective"] for g in groups.values()
-    ]
-    return bool(done) and all(done)
+    # Its counters will not do: two threads set them, and the later one may have the older work.
+    entries = pickle.loads(dump(True, False, False)).get("entries", []) if dump else []
+    return bool(entries) and all(entry["retired"] for entry in entries)
 
 
 def is_flattened_by_fsdp(tensor: Tensor) -> bool:

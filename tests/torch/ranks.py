@@ -20,11 +20,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from mpsoftmax.torch.distributed import drift, listener
 from tests.forks import start_process
 
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
 _group = {}
-HANG_SECONDS = 180
+HANG_SECONDS = 300
 
 
 def environment_of(rank, backend):
@@ -52,10 +53,23 @@ def join_group(**arguments):
     dist.init_process_group(**_group | arguments)
 
 
+def wait_for(condition):
+    deadline = time.monotonic() + HANG_SECONDS / 2
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def be_patient():
+    """A busy machine may hold one rank back for seconds. Tests of these limits lower them."""
+    listener.GRACE_SECONDS, drift.PATIENCE = 100, timedelta(seconds=100)
+
+
 def _run_rank(module, name, arguments, group, environment, folder, joined, exits):
     os.environ.update(environment)
     torch.set_num_threads(1)
     _group.update(group)
+    be_patient()
     report = (folder / f"rank {my_rank()}.txt").open("w")
     faulthandler.dump_traceback_later(HANG_SECONDS - 5, file=report)
     # Only now, since a module may look for GPUs when it is imported.

@@ -29,6 +29,7 @@ from tests.reference import (
     own_loss,
 )
 from tests.torch.harness import DEVICE, backward, make_head, on_device
+from tests.torch.ranks import be_patient
 
 ARCFACE = SETTINGS["arcface"]
 
@@ -233,6 +234,7 @@ def weights_move_between_rank_counts(folder):
 def main(rank, size, backend, engine, folder):
     rank, size, folder = int(rank), int(size), Path(folder)
     torch.set_num_threads(1)
+    be_patient()
     dist.init_process_group(
         backend, f"file://{folder}/store", datetime.timedelta(seconds=200), size, rank
     )

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 from torch.utils._foreach_utils import _has_foreach_support
 
 from mpsoftmax.torch import ShardedSoftmaxHead, ShardSGD, compat
-from tests.torch.ranks import on_ranks
+from tests.torch.ranks import on_ranks, wait_for
 
 aten = torch.ops.aten
 
@@ -72,15 +72,16 @@ def test_groups_and_ddp():
     compat.store_of(group).add("key", 1)
     dist.barrier()
     assert compat.store_of(group).add("key", 0) == 2
-    before = compat.collectives_issued(group)
+    before = compat.collectives_issued()
     work = dist.barrier(group, async_op=True) if dist.get_rank() == 0 else None
     if work is not None:
         assert not compat.gloo_is_idle()
     compat.store_of(group).set(f"asked {dist.get_rank()}", "")
     compat.store_of(group).wait(["asked 0"])
     (work or dist.barrier(group, async_op=True)).wait()
+    wait_for(compat.gloo_is_idle)
     name = group.group_name
-    assert compat.collectives_issued(group) == before | {name: before[name] + 1}
+    assert compat.collectives_issued() == before | {name: before[name] + 1}
     compat.make_ddp_ignore(model := torch.nn.Linear(2, 2), ["bias"])
     assert "bias" in compat.ignored_by_ddp(model)
     assert "bias" in torch.nn.parallel.DistributedDataParallel(model).parameters_to_ignore

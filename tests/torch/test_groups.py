@@ -11,7 +11,7 @@ from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead, ShardSGD, compat, save_
 from mpsoftmax.torch.distributed import hosts, listener
 from tests.reference import assert_close, dense, make_problem
 from tests.torch.harness import DEVICE
-from tests.torch.ranks import on_ranks
+from tests.torch.ranks import on_ranks, wait_for
 
 PROBLEM = make_problem(6, 20, 8)
 
@@ -36,17 +36,17 @@ def test_a_subgroup_after_a_group_that_not_all_belong_to():
 
 @on_ranks(3, ["gloo"])
 def test_a_rank_that_never_makes_the_head_times_out():
-    rank = dist.get_rank()
-    group = dist.new_group([0, 1, 2], timeout=timedelta(seconds=2))
-    if rank:
+    # A group with so short a timeout might itself fail to connect.
+    compat.timeout_of = lambda group: timedelta(seconds=0.5)
+    if dist.get_rank():
         with pytest.raises(RuntimeError, match="GLOO_SOCKET_IFNAME"):
-            ShardedSoftmaxHead(20, 8, process_group=group)
+            ShardedSoftmaxHead(20, 8)
 
 
 @on_ranks(3, ["gloo"])
 def test_a_rank_that_runs_out_of_memory_is_named_by_the_others():
     rank = dist.get_rank()
-    listener.POLL_SECONDS, listener.GRACE_SECONDS = 0.1, 1.5
+    listener.POLL_SECONDS = 0.05
     hosts._WAIT_SLICE = timedelta(seconds=0.1)
     head = ShardedSoftmaxHead(20, 8, process_group=dist.new_group([0, 1, 2]))
 
@@ -57,7 +57,9 @@ def test_a_rank_that_runs_out_of_memory_is_named_by_the_others():
     with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(head._state.shard(list(head.parameters())).engine, "exponentials", fail)
         call(head, slice(2))
-    time.sleep(2)
+    wait_for(lambda: head._state.ranks.failures._failures == 3)
+    listener.GRACE_SECONDS = 0.2
+    time.sleep(0.5)
     assert call(head, slice(2)).isfinite().all()
     if rank == 1:
         head._state.shard(list(head.parameters())).engine.exponentials = fail

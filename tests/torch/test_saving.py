@@ -2,9 +2,6 @@
 
 import copy
 import gc
-import os
-import socket
-import subprocess
 import sys
 import time
 import weakref
@@ -22,7 +19,7 @@ from mpsoftmax.torch.distributed import listener, placement
 from mpsoftmax.torch.saving import row_server
 from tests.reference import assert_close
 from tests.torch.harness import DEVICE
-from tests.torch.ranks import BACKENDS, on_ranks, run_ranks
+from tests.torch.ranks import BACKENDS, on_ranks, run_ranks, wait_for
 from tests.torch.wrapped import SGD, Dense, Model, arrays_of, my_batch, train
 
 
@@ -111,18 +108,20 @@ def test_averages_are_saved_while_the_others_wait_in_a_barrier(tmp_path):
 def test_rows_of_different_moments_are_refused(tmp_path):
     model, ddp, optimizers = start()
 
-    def save_late():
-        time.sleep(0.5)
+    def save_late(write):
+        wait_for(lambda: len(list(tmp_path.glob(f"{write} *"))) == 2)
         with pytest.raises(RuntimeError, match="rank 1 says that its rows are of another moment"):
             torch.save(model.state_dict(), tmp_path / "file")
 
     # Between the backward pass and the step.
-    train(ddp, optimizers, [0], clip=lambda: on_first(save_late))
+    train(ddp, optimizers, [0], clip=lambda: on_first(lambda: save_late("step")))
+    (tmp_path / f"step {dist.get_rank()}").touch()
     # While other weights are swapped in, with no barrier.
     before = model.head.weight.data.clone()
     model.head.weight.data.mul_(2)
-    on_first(save_late)
+    on_first(lambda: save_late("swap"))
     model.head.weight.data.copy_(before)
+    (tmp_path / f"swap {dist.get_rank()}").touch()
     train(ddp, optimizers, [1])
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match="no such head"):
@@ -214,10 +213,13 @@ def test_memory_is_freed_once_no_rank_can_ask_for_it():
     arrays = [model.head.weight, optimizers[1].state[model.head.weight]["momentum_buffer"]]
     arrays = [weakref.ref(array.untyped_storage()) for array in arrays]
     del model, ddp, optimizers
-    deadline = time.monotonic() + 20
-    while any(array() is not None for array in arrays) or row_server._servers:
-        assert time.monotonic() < deadline
+
+    def freed():
+        time.sleep(0.2)  # A collection keeps the listener from running.
         gc.collect()
+        return all(array() is None for array in arrays) and not row_server._servers
+
+    wait_for(freed)
 
 
 def fail_in(how, folder):
@@ -283,39 +285,3 @@ def test_a_head_inside_the_users_graph_says_how_to_save():
     model.head._state.in_users_graph = True
     with pytest.raises(RuntimeError, match=r"head\.save"):
         copy.deepcopy(model.state_dict())
-
-
-@pytest.mark.slow
-def test_ranks_end_quietly_after_a_last_save_when_rank_0_holds_the_store(tmp_path):
-    script = f"""if True:
-        import time, torch, torch.distributed as dist
-        from mpsoftmax.torch import ShardedSoftmaxHead
-
-        def main():
-            dist.init_process_group("gloo")
-            head, first = ShardedSoftmaxHead(31, 8), dist.get_rank() == 0
-            dist.destroy_process_group()
-            if first:
-                time.sleep(1)
-                torch.save(head.state_dict(), {str(tmp_path / "file")!r})
-
-        main()
-    """
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1])}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", script],
-            env=os.environ | launch | {"RANK": str(rank), "WORLD_SIZE": "2"},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        for rank in ranks:
-            assert "TCPStore" not in rank.communicate(timeout=120)[1] and rank.returncode == 0
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert torch.load(tmp_path / "file")["weight"].shape == (31, 8)

@@ -15,10 +15,9 @@ from torch import Tensor
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.ops import Ops
 from mpsoftmax.core.team import Alone
-from mpsoftmax.torch.distributed.hosts import Hosts
+from mpsoftmax.torch.distributed.hosts import hosts_of
+from mpsoftmax.torch.distributed.listener import rerouted
 from mpsoftmax.torch.step import graphs
-
-_hosts: weakref.WeakKeyDictionary[dist.ProcessGroup, Hosts] = weakref.WeakKeyDictionary()
 
 
 class OneRank(Alone):
@@ -33,14 +32,17 @@ class OneRank(Alone):
 
 class Ranks:
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.rank, self.size = group, group.rank(), group.size()
-        if group not in _hosts:
-            _hosts[group] = Hosts(group)
-        self.hosts, self.failures = _hosts[group], _hosts[group].listener
+        self.rank, self.size, self._group_name = group.rank(), group.size(), group.group_name
+        # `destroy_process_group` ends a group's threads only if nothing else holds it.
+        self._group = weakref.ref(group)
+        self.hosts = hosts_of(group)
+        self.failures = self.hosts.listener
         self._call = "an exchange between the ranks"
-        self._all_gather = _all_gather_of(group)
-        # PyTorch 2.13 renamed it.
-        self._all_to_all = getattr(group, "all_to_all_single", None) or group.alltoall_base
+
+    @property
+    def group(self) -> Any:
+        """None once it has been destroyed."""
+        return self._group()
 
     def __deepcopy__(self, memo: object) -> Ranks:
         return self
@@ -67,21 +69,23 @@ class Ranks:
         return RankExchange(self, ops, list(sizes))
 
     def all_gather(self, out: Tensor, part: Tensor) -> None:
-        self._run(self._all_gather, dist.distributed_c10d.AllgatherOptions, out, part)
+        self._run(_all_gather, dist.distributed_c10d.AllgatherOptions, out, part)
 
     def all_to_all(self, out: Tensor, parts: Tensor, *splits: list[int]) -> None:
-        self._run(self._all_to_all, dist.AllToAllOptions, out, parts, *splits)
+        self._run(_all_to_all, dist.AllToAllOptions, out, parts, *splits)
 
-    def _run(self, method: Callable[..., Any], options_type: type, out: Tensor, *rest: Any) -> None:
-        """A collective of the group itself. It never goes into a CUDA graph of the head's own.
+    def broadcast(self, tensor: Tensor) -> None:
+        """Rank 0's, in place."""
+        self._run(_broadcast, dist.BroadcastOptions, tensor)
 
-        The functions of `torch.distributed` take the host half as long again as these methods.
-        """
+    def _run(self, start: Callable[..., Any], options_type: type, out: Tensor, *rest: Any) -> None:
+        """A collective of arrays. It never goes into a CUDA graph of the head's own."""
         on_stream = self.hosts.nccl and out.is_cuda
+        by_gloo = not on_stream and self.hosts.backends.get(out.device.type) == "gloo"
         options = _collective_options(options_type, in_background=not on_stream)
 
         def issue() -> None:
-            work = method(out, *rest, options)
+            work = start(self._carrier(by_gloo), out, *rest, options)
             if not on_stream:
                 self.hosts.wait(work)
             elif work is not None:
@@ -89,14 +93,32 @@ class Ranks:
 
         graphs.outside_graphs(issue)
 
+    def _carrier(self, by_gloo: bool) -> Any:
+        if by_gloo:
+            rerouted[self._group_name] += 1
+        if (carrier := self.hosts.gloo_for_arrays if by_gloo else self._group()) is None:
+            raise RuntimeError("the head's process group has been destroyed")
+        return carrier
 
-def _all_gather_of(group: dist.ProcessGroup) -> Callable[..., Any]:
-    """The group's method, which is public since PyTorch 2.13, or the function in its place."""
 
-    def by_function(out: Tensor, part: Tensor, options: Any) -> Any:
-        return dist.all_gather_into_tensor(out, part, group, async_op=options.asyncOp)
+# The functions of `torch.distributed` take the host half as long again as a group's methods.
 
-    return getattr(group, "all_gather_single", by_function)
+
+def _all_gather(group: Any, out: Tensor, part: Tensor, options: Any) -> Any:
+    if not isinstance(group, dist.ProcessGroup):
+        return group.allgather([list(out.view(group.size(), len(part)))], [part], options)
+    if hasattr(group, "all_gather_single"):  # Public since PyTorch 2.13.
+        return group.all_gather_single(out, part, options)
+    return dist.all_gather_into_tensor(out, part, group, async_op=options.asyncOp)
+
+
+def _all_to_all(group: Any, *arguments: Any) -> Any:
+    # PyTorch 2.13 renamed it.
+    return (getattr(group, "all_to_all_single", None) or group.alltoall_base)(*arguments)
+
+
+def _broadcast(group: Any, tensor: Tensor, options: Any) -> Any:
+    return group.broadcast([tensor], options)
 
 
 @cache
@@ -112,12 +134,6 @@ def ranks_of(group: dist.ProcessGroup | None) -> Ranks | OneRank:
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"process_group must be a group that holds this rank, not {group!r}")
     return OneRank() if group is None or group.size() == 1 else Ranks(group)
-
-
-def stop_listening() -> None:
-    """At the end of a job in which no rank saves a state dict. The store may soon be gone."""
-    for hosts in list(_hosts.values()):
-        hosts.listener.stopped = True
 
 
 def share_other_ranks(ranks: Ranks | OneRank, group: dist.ProcessGroup) -> bool:

@@ -14,7 +14,6 @@ from mpsoftmax.core.partition import as_slice, shard_ranges
 from mpsoftmax.core.team import require_same
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.distributed.collectives import Ranks, ranks_of
-from mpsoftmax.torch.distributed.hosts import backends_of
 from mpsoftmax.torch.distributed.placement import placements, watch_steps
 from mpsoftmax.torch.saving import state_dicts
 from mpsoftmax.torch.state import HeadState, heads_in
@@ -58,18 +57,18 @@ def _shard(head: HeadState) -> None:
     sampling.seed, sampling.calls = team.allgather((sampling.seed, sampling.calls))[0]
     for tensor in (*head.parameters, *head.module().buffers()):
         if not tensor.is_meta:
-            _broadcast(tensor.detach())
+            _broadcast(ranks, tensor.detach())
     head.move_to(ranks, [p.detach()[classes].clone() for p in head.parameters])
     watch_steps()
     for optimizer in list(state_dicts.watched):
         state_dicts.watch(optimizer)
 
 
-def _broadcast(rows: Tensor) -> None:
+def _broadcast(ranks: Ranks, rows: Tensor) -> None:
     """Rank 0's, through a small buffer on a device that the group takes."""
     on_host = rows.device.type == "cpu"
-    device = "cuda" if on_host and "cpu" not in backends_of(None) else rows.device
+    device = "cuda" if on_host and "cpu" not in ranks.hosts.backends else rows.device
     for block in rows.split(max(1, _BLOCK_ELEMENTS // rows[0].numel())):
         buffer = block.to(device, copy=True, memory_format=torch.contiguous_format)
-        dist.broadcast(buffer, 0)
+        ranks.broadcast(buffer)
         block.copy_(buffer)

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
@@ -27,6 +28,9 @@ GRACE_SECONDS = 5.0
 ABSENT_SECONDS = 2.0
 # An ending rank gives up on a store, or on other ranks, that have been silent for this long.
 _SILENT_SECONDS = 30.0
+
+# By the group's name: the collectives that have gone through our own connections in its place.
+rerouted: Counter[str] = Counter()
 
 
 class PeerError(RuntimeError):
@@ -64,10 +68,15 @@ class Listener:
         self._failures, self._last_failure = 0, ("", 0.0)
         # Each with the last time at which this rank could still have joined it.
         self._waiting: list[tuple[Waiting, float]] = []
-        thread = threading.Thread(target=_listen, args=(weakref.ref(self),), daemon=True)
-        thread.start()
-        # Python waits for this one. A thread inside PyTorch at the exit would abort the process.
-        threading.Thread(target=_outlast, args=(thread, weakref.ref(self))).start()
+        self._thread = threading.Thread(target=_listen, args=(weakref.ref(self),), daemon=True)
+        self._thread.start()
+        # Python waits for this one, so a rank that stays goes on listening.
+        threading.Thread(target=_outlast, args=(self._thread, weakref.ref(self))).start()
+
+    def close(self) -> None:
+        """A thread that comes back from PyTorch while Python ends would abort the process."""
+        self.stays, self._error = False, self._error or "the program has ended"
+        self._thread.join(GRACE_SECONDS)
 
     def post(self, message: Any) -> None:
         self.store.set(f"message {self.store.add('messages', 1)}", pickle.dumps(message))
@@ -100,7 +109,8 @@ class Listener:
                 self.post(Waiting(self.rank, call, self.meetings, self.collectives()))
 
     def collectives(self) -> dict[str, int]:
-        return compat.collectives_issued(self._group())
+        own = {f"mpsoftmax {name}": count for name, count in rerouted.copy().items()}
+        return compat.collectives_issued() | own
 
     def is_past(self, collectives: dict[str, int]) -> bool:
         """Whether this rank has ended, or has gone on to a collective that needs the other."""

@@ -230,7 +230,7 @@ class RowServer:
 
     def _start_serving(self, request: Request) -> None:
         if request.rank != self.ranks.rank:
-            threading.Thread(target=self._serve, args=(request,), daemon=True).start()
+            self.hosts.start_sender(lambda: self._serve(request))
 
     def _serve(self, request: Request) -> None:
         def send(tensor: Tensor) -> None:
