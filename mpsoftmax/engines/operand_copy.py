@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -12,18 +12,17 @@ from mpsoftmax.core.shard import Shard
 
 
 class OperandCopy:
-    """Saves a pass over the weight, but is not used if anything may have written to that.
-
-    The version counter misses writes through `.data` and by collectives. So the weight's storage
-    is also marked copy-on-write. Nothing shares it, so no copy is ever made, but torch clears
-    the mark whenever it hands out a pointer for writing. No public call does that.
-    """
+    """Saves a pass over the weight, but is not used if anything may have written to that."""
 
     def __init__(self) -> None:
         self.lease: Lease | None = None
-        # False once a user's CUDA graph holds a step, since its replays leave no trace.
-        self.allowed = True
-        self._of: tuple[torch.UntypedStorage, int] | None = None
+        # The shard's owner supplies `compat.watch_writes`. Without it, no copy is made or used.
+        self.watch_writes: Callable[[Tensor], Callable[[Tensor], bool]] | None = None
+        self._of: tuple[torch.UntypedStorage, Callable[[Tensor], bool]] | None = None
+
+    @property
+    def allowed(self) -> bool:
+        return self.watch_writes is not None
 
     @property
     def place(self) -> Hashable:
@@ -32,16 +31,14 @@ class OperandCopy:
 
     def mark(self, weight: Tensor) -> None:
         """The lease, if any, now holds the copy of `weight`."""
-        self._of = None if self.lease is None else (weight.untyped_storage(), weight._version)
-        if self.lease is not None:
-            torch._lazy_clone(weight)
+        self._of = None
+        if self.lease is not None and self.watch_writes is not None:
+            self._of = (weight.untyped_storage(), self.watch_writes(weight))
 
     def check(self, weight: Tensor) -> bool:
         """Whether it is still the copy of `weight`. Call this before any kernel reads that."""
-        if self._of is not None:
-            marked = torch._C._is_cow_tensor(weight)  # type: ignore[attr-defined]
-            if not (marked and self.is_of(weight) and weight._version == self._of[1]):
-                self._of = None
+        if self._of is not None and not (self.is_of(weight) and self._of[1](weight)):
+            self._of = None
         return self._of is not None
 
     def is_of(self, weight: Tensor) -> bool:

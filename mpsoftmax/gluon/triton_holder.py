@@ -12,10 +12,12 @@ import torch
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.engines.choice import interpreted, make_shard
+from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.engines.tensor_updates import SGD, TensorUpdate
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.holder import ShardHolder
+from mpsoftmax.torch.compat import watch_writes
 
 
 def _host(ctx: mx.Context) -> mx.Context:
@@ -47,7 +49,9 @@ class TritonHolder(ShardHolder):
 
     @staticmethod
     def make_shard(device: torch.device, classes: range, options: Options, share: float) -> Shard:
-        return make_shard("triton", device, classes, options, share)
+        shard = make_shard("triton", device, classes, options, share)
+        operand_copy_of(shard).watch_writes = watch_writes
+        return shard
 
     def join(self, parts: Sequence[Any]) -> torch.Tensor:
         """It waits neither for the GPU nor for MXNet's other operators."""

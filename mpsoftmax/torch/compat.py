@@ -1,11 +1,9 @@
-"""Every private name of PyTorch and Lightning that the head needs. A test pins each.
-
-The Triton engine's copy of the weight has two more, in `engines/operand_copy.py`.
-"""
+"""Every private name of PyTorch and Lightning that the head needs. A test pins each."""
 
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -35,6 +33,18 @@ Normalizer = _NormBase
 def version(tensor: Tensor) -> int:
     """How often it and its views have been written to."""
     return tensor._version
+
+
+def watch_writes(tensor: Tensor) -> Callable[[Tensor], bool]:
+    """The result says of this tensor, or of an alias, that nothing can have written to it since.
+
+    The version misses writes through `.data` and by collectives. So the storage is also marked
+    copy-on-write. Nothing shares it, so no copy is ever made, but PyTorch clears the mark whenever
+    it hands out a pointer for writing.
+    """
+    seen, is_marked = tensor._version, torch._C._is_cow_tensor  # type: ignore[attr-defined]
+    torch._lazy_clone(tensor)
+    return lambda alias: is_marked(alias) and alias._version == seen
 
 
 def tensor_without_memory(kind: type[T], shape: Any, like: Tensor) -> T:

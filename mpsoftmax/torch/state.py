@@ -62,6 +62,8 @@ class HeadState:
     """It does not keep the module alive, since the parameters' gradients hold it."""
 
     ledger: Ledger | None
+    # The error for any call, while the weights are of a margin that this head lacks.
+    lost_margin: str | None = None
 
     def __init__(
         self,
@@ -182,8 +184,9 @@ class HeadState:
         if shard is None or shard.weight.device != weight.device:
             engine = engine_name(self.options.engine, weight.device)
             shard = self._shard = make_shard(engine, weight.device, self.classes, self.options)
-        if self.in_users_graph:
-            operand_copy_of(shard).allowed = False
+            operand_copy_of(shard).watch_writes = compat.watch_writes
+        if self.in_users_graph:  # Its replays leave no trace.
+            operand_copy_of(shard).watch_writes = None
         if (deferral := self._deferral()) is not None:
             shard.budget.copies_to_come = deferral.state_copies
         return _bind(shard, parameters)

@@ -27,6 +27,16 @@ def test_versions_and_schemas():
     assert compat.writes(aten.add_.Tensor) and not compat.writes(aten.add.Tensor)
 
 
+@pytest.mark.parametrize(
+    "write", [lambda t: t.add_(1), lambda t: t.data.add_(1), torch.Tensor.numpy]
+)
+def test_any_way_to_write_is_seen(write):
+    unwritten = compat.watch_writes(tensor := torch.zeros(3))
+    assert tensor.sum() == 0 and unwritten(tensor.detach())
+    write(tensor)
+    assert not unwritten(tensor)
+
+
 def test_helpers_for_lists_of_tensors():
     tensors = [torch.tensor([3.0, 4.0]), torch.tensor([[2.0]])]
     compat.foreach_copy(tensors, compat.unflatten(compat.flatten(tensors) * 2, tensors))
