@@ -70,15 +70,17 @@ def fill(shard: Shard, part: Array, chunks: Chunks) -> None:
         shard.ops.upload(shaped, part[as_slice(rows, shard.classes.start)])
 
 
-def warn_of_a_lost_margin(trained_with: str | None, options: Options) -> None:
-    """No error, since a plain head also serves to read weights, or to train them further."""
-    if trained_with is not None and options.margin is None:
-        warnings.warn(
-            f"these weights were trained with margin={trained_with}, which normalises them and the "
-            "embeddings. This head has no margin, so it will predict other classes: make it with "
-            "that margin",
-            stacklevel=2,
-        )
+def lost_margin(trained_with: str | None, options: Options) -> str | None:
+    """Why the head must refuse calls after a load, if it must. It still serves to read weights."""
+    if trained_with is None or options.margin is not None:
+        return None
+    fault = (
+        f"these weights were trained with {trained_with}, which normalises them and the "
+        "embeddings, so this head without a margin would predict other classes: make it with that "
+        "margin. To use them all the same, call head.set_weight(head.get_weight())"
+    )
+    warnings.warn(fault, stacklevel=2)
+    return fault
 
 
 @dataclass
@@ -132,11 +134,12 @@ class ClassMatrix:
         margin = {"margin": repr(self.options.margin)} if self.options.margin else {}
         checkpoint.save(directory, "head", tables, values | margin, self.team)
 
-    def load(self, directory: PathLike, allow_fewer_classes: bool = False) -> None:
-        """Nothing changes on any process unless every needed file is whole."""
-        self._read(
-            raise_on_all_ranks(self.team, lambda: self._open(directory, allow_fewer_classes))
-        )
+    def load(self, directory: PathLike, allow_fewer_classes: bool = False) -> str | None:
+        """Nothing changes on any process unless every needed file is whole. See `lost_margin`."""
+        stored = raise_on_all_ranks(self.team, lambda: self._open(directory, allow_fewer_classes))
+        fault = lost_margin(stored.values.get("margin"), self.options)
+        self._read(stored)
+        return fault
 
     def _open(self, directory: PathLike, allow_fewer_classes: bool) -> Checkpoint:
         stored, arrays = Checkpoint(directory, "head"), self.arrays()
@@ -159,7 +162,6 @@ class ClassMatrix:
         return stored
 
     def _read(self, stored: Checkpoint) -> None:
-        warn_of_a_lost_margin(stored.values.get("margin"), self.options)
         for name, array in self.arrays().items():
             array.read(stored, name)
         if (state := self.options.margin_state) and state.name in stored.shapes:

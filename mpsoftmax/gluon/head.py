@@ -106,6 +106,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
             )
         self._store = ShardStore(options, self._contexts, self.prefix, team)
         self._store.placed = ctx is not None
+        self._lost_margin: str | None = None
         self._symbol_form = SymbolForm(self._store, self.prefix)
         # What `save_parameters` writes, under these names.
         self._saved: dict[str, Any] = {}
@@ -157,7 +158,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
 
     def _call(self, embeddings: Any, labels: Any, for_scores: bool) -> tuple[list[Any], list[Any]]:
         """The checked embeddings, and (b,) losses or (b, 3) scores for those that have rows."""
-        store, options = self._store, self._options
+        store, options = self._usable_store(), self._options
         team = store.processes.named("the head's scores" if for_scores else "the head's call")
         ours = (self._contexts, options)
         xs = raise_on_all_ranks(team, lambda: inputs.embedding_parts(embeddings, *ours))
@@ -201,16 +202,17 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         `exclude` is (..., E) classes that a row may not get, padded with -1.
         """
         with mx.autograd.pause():
-            return Ranking(self._store, "predict", embeddings, exclude).best_classes(k)
+            return Ranking(self._usable_store(), "predict", embeddings, exclude).best_classes(k)
 
     def label_rank(self, embeddings: Any, labels: Any, exclude: Any = None) -> Any:
         """How many other classes, those in `exclude` aside, score higher than each row's label."""
         with mx.autograd.pause():
-            return Ranking(self._store, "label_rank", embeddings, exclude).label_ranks(labels)
+            ranking = Ranking(self._usable_store(), "label_rank", embeddings, exclude)
+            return ranking.label_ranks(labels)
 
     def symbol(self, data: Any, label: Any) -> Any:
         """Each sample's loss as a Symbol, for (B, D) `data`. A bad label gives a NaN loss."""
-        if self._store.processes.size > 1:
+        if self._usable_store().processes.size > 1:
             raise ValueError("the Symbol form does not support comm: call the head instead")
         return self._symbol_form.loss(data, label)
 
@@ -225,6 +227,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
 
     def set_weight(self, weight: Any) -> None:
         self._matrix("set_weight", writes=True).set("weight", _on_host(weight))
+        self._lost_margin = None
 
     def get_bias(self) -> np.ndarray:
         return self._matrix("get_bias").get("bias")
@@ -243,7 +246,8 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
             if parameter._data is None:
                 parameter.initialize()
         with mx.autograd.pause():
-            self._matrix("the head's load", writes=True).load(directory, allow_fewer_classes)
+            matrix = self._matrix("the head's load", writes=True)
+            self._lost_margin = matrix.load(directory, allow_fewer_classes)
 
     def load_parameters(self, filename: str, ctx: Any = None, *args: Any, **kwargs: Any) -> None:
         # Gluon takes a file whose names have no dot for an older format, and then looks for
@@ -299,6 +303,11 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
     def _margin_state(self) -> Any:
         state = self._options.margin_state
         return self._saved[state.name].array if state else None
+
+    def _usable_store(self) -> ShardStore:
+        if self._lost_margin:
+            raise ValueError(self._lost_margin)
+        return self._store
 
     def _matrix(self, call: str, writes: bool = False) -> ClassMatrix:
         store = self._store

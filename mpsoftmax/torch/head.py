@@ -153,6 +153,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             self.bias.zero_()
         if running := options.margin_state:
             self.get_buffer(running.name).copy_(torch.tensor(running.initial))
+        state.lost_margin = None
         state.note_step()
 
     def _assign(self, options: Options) -> None:
@@ -230,6 +231,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
 
     def set_weight(self, weight: Any) -> None:
         self._state.matrix("head.set_weight").set("weight", _on_host(weight))
+        self._state.lost_margin = None
         self._state.note_step()
 
     def get_bias(self) -> np.ndarray:
@@ -245,7 +247,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
 
     def load(self, directory: PathLike, *, allow_fewer_classes: bool = False) -> None:
         """With `allow_fewer_classes`, a smaller head's checkpoint fills the first classes."""
-        self._state.matrix("head.load").load(directory, allow_fewer_classes)
+        matrix = self._state.matrix("head.load")
+        self._state.lost_margin = matrix.load(directory, allow_fewer_classes)
         self._state.note_step()
 
     def extra_repr(self) -> str:
@@ -256,6 +259,8 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
             refuse_replacement(value)
             value = self._fitted(name, value)
         elif name == "class_range" and self.class_range.is_meta:
+            if self._state.lost_margin is None:
+                state_dicts.check_margin(self._state, value)
             value = value.new_tensor([self._state.classes.start, self._state.classes.stop])
         super().__setattr__(name, value)
         if name in ("weight", "bias") and isinstance(value, torch.nn.Parameter):

@@ -137,6 +137,19 @@ def test_sub_centres_and_the_running_cosine_move_between_shard_counts_and_framew
     assert_close(other.mean_cosine, torch.stack([0.01 * target.mean() / 30]))
 
 
+def test_a_plain_head_reads_the_weights_of_a_margin_but_refuses_to_use_them(tmp_path):
+    problem = make_problem(9, 11, 16)
+    make_head(problem, CTX, **SETTINGS["arcface"]).save(tmp_path)
+    plain = make_head(problem, CTX)
+    with pytest.warns(UserWarning, match="trained with ArcFace"):
+        plain.load(tmp_path)
+    for call in (lambda: backward(plain, problem, CTX), lambda: plain.predict(None)):
+        with pytest.raises(ValueError, match="trained with ArcFace"):
+            call()
+    plain.set_weight(plain.get_weight())
+    assert_close(backward(plain, problem, CTX)[1], dense(problem).x)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_new_margin(engine):
     problem, margin = make_problem(9, 20, 16), SquaredGap()

@@ -310,16 +310,3 @@ def test_a_bias_of_minus_infinity_masks_its_class(ignored, engine, short_blocks)
         assert_close(found, dense(problem, **options))
     classes, _ = make_head(problem, engine=engine, bias=True).predict(on_device(problem.x), 11)
     assert not np.isin(classes.cpu(), masked).any()
-
-
-def test_weights_of_a_margin_load_into_a_plain_head_with_a_warning(tmp_path, recwarn):
-    problem = make_problem(9, 20, 16)
-    trained, plain = make_head(problem, margin=mp.ArcFace()), make_head(problem)
-    trained.load_state_dict(plain.state_dict())
-    trained.save(tmp_path)
-    trained.load(tmp_path)
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match=r"trained with margin=ArcFace\(margin=0.5"):
-        plain.load(tmp_path)
-    with pytest.warns(UserWarning, match="trained with margin=ArcFace"):
-        plain.load_state_dict(trained.state_dict())

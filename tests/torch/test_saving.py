@@ -278,6 +278,13 @@ def test_the_hugging_face_trainer_saves_resumes_and_clips(tmp_path):
                 model.head.get_weight() - first, dense.weight.detach().numpy() - first, 2e-4
             )
 
+    Classifier(Config(arcface=True)).save_pretrained(tmp_path / "margin")
+    assert Classifier.from_pretrained(tmp_path / "margin").head.class_range.tolist() == [0, 29]
+    with pytest.warns(UserWarning, match="trained with a margin"):
+        plain = Classifier.from_pretrained(tmp_path / "margin", config=Config())
+    with pytest.raises(ValueError, match="trained with a margin"):
+        plain.head.predict(torch.ones(1, 16))
+
 
 @on_ranks(2, ["gloo"])
 def test_a_head_inside_the_users_graph_says_how_to_save():

@@ -6,6 +6,7 @@ from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -14,11 +15,12 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from mpsoftmax.torch import AdaFace, keep_sharded, local_state_dict
+from mpsoftmax.torch import AdaFace, ArcFace, keep_sharded, local_state_dict
 from mpsoftmax.torch.saving.row_server import RowServer
 from tests.reference import assert_close
+from tests.torch.harness import DEVICE
 from tests.torch.ranks import run_ranks
-from tests.torch.wrapped import Dense, Model, arrays_of, train
+from tests.torch.wrapped import Dense, Model, arrays_of, my_batch, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 OPTIONS = {"margin": AdaFace(scale=8), "sub_centers": 2}
@@ -178,6 +180,41 @@ def test_a_distributed_checkpoint_moves_between_rank_counts(tmp_path):
     load(tmp_path)
     dcp.save({"model": Model(bias=True)}, checkpoint_id=tmp_path / "one")
     run_ranks(load_on_ranks, 2, folder=tmp_path)
+
+
+def a_plain_head_refuses_the_weights_of_a_margin(folder):
+    trained, plain = Model(margin=ArcFace()), Model(seed=1)
+    trained.head.save(folder)
+    dcp.save({"model": trained}, checkpoint_id=folder / "dcp")
+    tensors = safetensors.torch.load(safetensors.torch.save(trained.state_dict()))
+    for load, margin in (
+        (lambda model: model.head.load(folder), r"ArcFace\(margin"),
+        (lambda model: model.load_state_dict(reloaded(trained.state_dict())), "ArcFace"),
+        (lambda model: model.load_state_dict(reloaded(local_state_dict(trained))), "ArcFace"),
+        (lambda model: model.load_state_dict(tensors), "a margin"),
+        (lambda model: dcp.load({"model": model}, checkpoint_id=folder / "dcp"), "a margin"),
+    ):
+        with pytest.warns(UserWarning, match=f"trained with {margin}"):
+            load(plain)
+        for call in (plain, lambda x, _: plain.head.predict(x)):
+            with pytest.raises(ValueError, match=f"trained with {margin}"):
+                call(*my_batch(0, 29))
+        plain.head.set_weight(plain.head.get_weight())
+        load(other := Model(seed=1, margin=ArcFace()))
+        for model in (plain, other):
+            assert (model.head.get_weight() == trained.head.get_weight()).all()
+            assert model(*my_batch(0, 29)).isfinite()
+    with torch.device("meta"):
+        plain = Model()
+    with pytest.warns(UserWarning, match="trained with a margin"):
+        plain.load_state_dict(tensors, assign=True)
+    with pytest.raises(ValueError, match="trained with a margin"):
+        plain.to(DEVICE)(*my_batch(0, 29))
+
+
+def test_a_margin_is_not_lost_by_any_format(tmp_path):
+    a_plain_head_refuses_the_weights_of_a_margin(tmp_path)
+    run_ranks(a_plain_head_refuses_the_weights_of_a_margin, 2, folder=tmp_path / "ranks")
 
 
 def test_sampling_goes_on_in_one_process(tmp_path):

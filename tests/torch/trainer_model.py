@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from transformers import PretrainedConfig, PreTrainedModel, Trainer, TrainingArguments
 
-from mpsoftmax.torch import ShardedSoftmaxHead
+from mpsoftmax.torch import ArcFace, ShardedSoftmaxHead
 
 
 class Config(PretrainedConfig):
@@ -19,7 +19,9 @@ class Classifier(PreTrainedModel):
     def __init__(self, config):
         super().__init__(config)
         torch.manual_seed(0)
-        self.trunk, self.head = torch.nn.Linear(8, 16), ShardedSoftmaxHead(29, 16, seed=0)
+        margin = ArcFace() if getattr(config, "arcface", False) else None
+        self.trunk = torch.nn.Linear(8, 16)
+        self.head = ShardedSoftmaxHead(29, 16, margin=margin, seed=0)
         self.post_init()
 
     def _init_weights(self, module):

@@ -22,7 +22,9 @@ def load_known_people(head: Any, config: FaceConfig, people: ClassNames, team: T
     """`people` names each class of `head`. Returns a line for the log."""
     stored = raise_on_all_ranks(team, lambda: _open(config))
     classes, rule = raise_on_all_ranks(team, lambda: _match(stored, people))
-    if np.array_equal(classes, np.arange(len(classes))):
+    # A plain head that loads a margin's weights refuses calls, but a run may start from them.
+    loadable = head.margin is not None or "margin" not in stored.values
+    if loadable and np.array_equal(classes, np.arange(len(classes))):
         head.load(stored.path.parent, allow_fewer_classes=True)  # A file at a time.
     else:
         weight = head.get_weight()
@@ -90,5 +92,5 @@ def _load_margin_state(head: Any, stored: Checkpoint) -> None:
     tables = {name: Table.whole(stored.whole(name)) for name in stored.shapes if name != "weight"}
     tables["weight"] = Table.whole(np.ones((1, *stored.shapes["weight"][1:]), np.float32))
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint.save(folder, "head", tables, stored.values)
+        checkpoint.save(folder, "head", tables, stored.values | {"margin": None})
         head.load(folder, allow_fewer_classes=True)

@@ -51,7 +51,7 @@ class Placement:
         self._fault = ""
         self._checked: tuple[int, ...] = ()
         self._first_sample: list[float] | None = None
-        self._calls = 0
+        self.calls = 0
         placements[head] = self
         _watch_wrapping()
         if head.sharded:
@@ -75,8 +75,8 @@ class Placement:
 
     def check(self, head: HeadState) -> None:
         """Before any call. DDP would overwrite every shard with rank 0's."""
-        if self._fault:
-            raise ValueError(self._fault)
+        if fault := self._fault or head.lost_margin:
+            raise ValueError(fault)
         if not head.sharded:
             return
         module = head.module()
@@ -90,18 +90,18 @@ class Placement:
 
     def check_training(self, head: HeadState) -> None:
         """In each call that trains the head, once its ranks have agreed on it."""
-        self._calls += 1
-        if self._calls == 1 and head.ranks.size > 1 and head.ranks.rank == 0:
+        self.calls += 1
+        if self.calls == 1 and head.ranks.size > 1 and head.ranks.rank == 0:
             _warn_unless_the_whole_fits(head)
-        due = self._calls <= 2 or self._calls % COMPARE_EVERY == 0
+        due = self.calls <= 2 or self.calls % COMPARE_EVERY == 0
         # `fixed_batch` promises a step that waits for nothing, unless DDP waits anyway.
         if due and head.ranks.size > 1 and (self.model() is not None or not head.fixed_batch):
             self._first_sample = drift.compare_shards(head, self._first_sample)
-            if self._calls > 1 and (model := self.model()) is not None:
+            if self.calls > 1 and (model := self.model()) is not None:
                 drift.compare_trunks(model, head.ranks)
         if _is_whole_on_each_rank(head):
             watch_steps()
-            if self._calls == 2:
+            if self.calls == 2:
                 self._require_alike(head.parameters[0])
 
     def check_optimizer(self, head: HeadState, optimizer: Optimizer) -> bool:
@@ -212,11 +212,11 @@ def check_optimizer(optimizer: Optimizer) -> None:
 @cache
 def watch_steps() -> None:
     """A head cannot know who holds its weight. Only programs of several ranks get these hooks."""
+    hook_other_optimizers(register_optimizer_step_pre_hook, check_optimizer)
+    hook_other_optimizers(register_optimizer_step_post_hook, state_dicts.note_step)
 
-    def hook_of(function: Callable[[Optimizer], None]) -> Callable[..., None]:
-        eager = torch.compiler.disable(function)
-        # A Shard optimizer's step calls both functions itself, which is quicker.
-        return lambda o, *_: None if getattr(o, "knows_its_heads", False) else eager(o)
 
-    step_hooks.append(register_optimizer_step_pre_hook(hook_of(check_optimizer)))
-    step_hooks.append(register_optimizer_step_post_hook(hook_of(state_dicts.note_step)))
+def hook_other_optimizers(register: Callable[..., Any], hook: Callable[[Optimizer], None]) -> None:
+    """Not the Shard optimizers, whose step is quicker without hooks and calls what it needs."""
+    eager = torch.compiler.disable(hook)
+    step_hooks.append(register(lambda o, *_: None if hasattr(o, "knows_its_heads") else eager(o)))

@@ -273,10 +273,10 @@ _ASSIGNMENTS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "i
 
 
 class ClassRange(_Chunk):
-    """`class_range`, which is 0 and the number of classes. It is pickled as a plain tensor.
+    """`class_range`, which is 0 and the number of classes, negated if the head has a margin.
 
-    A distributed checkpoint stores `record` in its place: these two, the seed and the number of
-    training calls. It has no other room for the state of sampling.
+    It is pickled as a plain tensor. A distributed checkpoint stores `record` in its place: these
+    two, the seed and the number of training calls. It has no other room for the state of sampling.
     """
 
     record: Tensor

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mpsoftmax.core.matrix import warn_of_a_lost_margin
+from mpsoftmax.core.matrix import lost_margin
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.distributed import drift
@@ -81,7 +81,9 @@ def mark(head: HeadState, state: StateDict, prefix: str) -> None:
     for place, name in enumerate(("weight", "bias")) if head.ranks.size > 1 else ():
         if prefix + name in state:
             state[prefix + name] = whole_rows(head, state[prefix + name], place)
-    record = torch.tensor([0, options.num_classes, seed % 2**63, calls], device="cpu")
+    # The sign tells of a margin in files that keep only tensors. Old ones would lack a new key.
+    stop = -options.num_classes if options.margin else options.num_classes
+    record = torch.tensor([0, stop, seed % 2**63, calls], device="cpu")
     everything = record[:2].to(state[prefix + _RANGE].device, copy=True)
     state[prefix + _RANGE] = ClassRange.of(everything, record, head.classes)
     # Modules keep their versions there, and `torch.save` stores it.
@@ -108,11 +110,24 @@ def _require_own(head: HeadState, stored: list[int], what: str) -> None:
         )
 
 
+def _numbers(class_range: Tensor) -> list[int]:
+    return (class_range.record if isinstance(class_range, ClassRange) else class_range).tolist()
+
+
+def check_margin(head: HeadState, class_range: Tensor | None, named: str | None = None) -> None:
+    """When weights are loaded with this `class_range`, and perhaps their margin's name."""
+    marked = class_range is not None and not class_range.is_meta and _numbers(class_range)[1] < 0
+    head.lost_margin = lost_margin(named or ("a margin" if marked else None), head.options)
+
+
 def fit(head: HeadState, state: StateDict, prefix: str, metadata: dict[str, Any]) -> None:
     """Before a load: cut a whole head down to this rank's rows, and go on with its sampling."""
     sampling, weight = metadata.get("sampling"), state.get(prefix + "weight")
-    if (stored := state.get(prefix + _RANGE)) is not None:
-        numbers = (stored.record if isinstance(stored, ClassRange) else stored).tolist()
+    stored = state.get(prefix + _RANGE)
+    if weight is not None:
+        check_margin(head, stored, metadata.get("margin"))
+    if stored is not None:
+        numbers = _numbers(stored)
         # Averaging whole state dicts may have rounded the second number.
         if numbers[0] or (weight is not None and len(weight) != head.options.num_classes):
             _require_own(head, numbers[:2], "the state dict")
@@ -123,7 +138,6 @@ def fit(head: HeadState, state: StateDict, prefix: str, metadata: dict[str, Any]
         state[key] = own_rows(head, state[key])
         if head.sharded and state[key].untyped_storage().nbytes() > state[key].nbytes:
             state[key] = state[key].clone()
-    warn_of_a_lost_margin(metadata.get("margin"), head.options)
     if sampling and weight is not None:
         seed, head.sampling.calls = sampling
         if head.options.seed is None:

@@ -39,6 +39,8 @@ def test_the_log_opens_with_the_input_size_and_says_what_is_new(log, faces):
     assert "24 × 16 pixels" in text.splitlines()[0]
     assert "Trunk from old/last/" in text and "The head is new" in text
     assert "head is new" not in log("--resume new --steps 2")
+    log("--loss softmax --init-head old --output plain")
+    assert np.array_equal(stored("plain"), stored("old"))
 
 
 @pytest.mark.parametrize("flags", ["--framework gluon --gpus 3", "--framework torch"])
