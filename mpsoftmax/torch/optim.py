@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim.adamw import adamw
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.sgd import sgd
 
 from mpsoftmax.core.checks import real_number
@@ -20,7 +22,7 @@ from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.rounding import NoiseKey
 from mpsoftmax.engines.tensor_updates import SGD, AdamW, TensorUpdate
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.distributed.placement import check_optimizer, step_hooks
+from mpsoftmax.torch.distributed import placement
 from mpsoftmax.torch.gradient import value_of
 from mpsoftmax.torch.saving import migrations, state_dicts
 from mpsoftmax.torch.state import Deferral, HeadState, heads_of
@@ -30,6 +32,10 @@ from mpsoftmax.torch.step.gradient_value import GradientValue, store_gradients
 Trained = torch.nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
 _BLOCK_ELEMENTS = 2**24
+
+_shard_optimizers: weakref.WeakSet[_ShardOptimizer] = weakref.WeakSet()
+# For any other optimizer: its number of groups, and those of ours that share a parameter with it.
+_sharing: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class _Step(NamedTuple):
@@ -52,6 +58,8 @@ class _ShardOptimizer(torch.optim.Optimizer):
     # GradScaler then hands over its scale and overflow flag, and does not wait for the GPU.
     _step_supports_amp_scaling = True
     knows_its_heads = True
+    # At the last step of these parameters: each head's number of calls, and the optimizer's name.
+    _last_step: tuple[list[int], str] = ([], "")
 
     def __init__(self, trained: Trained, defaults: Group) -> None:
         lr = defaults["lr"]
@@ -77,6 +85,10 @@ class _ShardOptimizer(torch.optim.Optimizer):
             if head not in self._heads:
                 self._heads[head] = _Head(head.module(), head.defer(self, copies), graphs.Replay())
         state_dicts.watch(self)
+        if self._heads:
+            _shard_optimizers.add(self)
+            _sharing.clear()
+            _watch_other_optimizers()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy trains a copy of the head."""
@@ -117,7 +129,7 @@ class _ShardOptimizer(torch.optim.Optimizer):
 
         @wraps(func)
         def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-            chosen = observed if compat.step_is_observed(self, len(step_hooks)) else func
+            chosen = observed if compat.step_is_observed(self, len(placement.step_hooks)) else func
             return chosen(self, *args, **kwargs)
 
         return torch.compiler.disable(step)
@@ -137,7 +149,8 @@ class _ShardOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        check_optimizer(self)
+        placement.check_optimizer(self)
+        self._refuse_a_second_step(self)
         groups = {id(p): g for g in self.param_groups for p in g["params"] if p.grad is not None}
         scaling = [getattr(self, "grad_scale", None), getattr(self, "found_inf", None)]
         for head in self._heads:
@@ -153,6 +166,26 @@ class _ShardOptimizer(torch.optim.Optimizer):
                 with torch.no_grad():
                     self._step_others(others, group, *scaling)
         return loss
+
+    def _refuse_a_second_step(self, by: torch.optim.Optimizer) -> None:
+        """Another optimizer may take over, but two may not step after the same call of the head.
+
+        Having it pass the parameters by would not do, since it also clears and unscales them.
+        """
+        calls, name = [placement.placements[head].calls for head in self._heads], type(by).__name__
+        if self._last_step[0] == calls and (first := self._last_step[1]) != name:
+            raise ValueError(
+                f"{first} and {name} hold the same parameters, and both step them: give each "
+                "parameter to one optimizer, such as the trunk's to one and the head's to the other"
+            )
+        self._last_step = (calls, name)
+
+    def _shares_parameters_with(self, other: torch.optim.Optimizer) -> bool:
+        """A wrapper, such as SAM's, does not count. It holds this optimizer or its very groups."""
+        held = {id(value) for value in (*vars(other).values(), *other.param_groups)}
+        trained = {id(p) for group in other.param_groups for p in group["params"]}
+        groups = [group for group in self.param_groups if held.isdisjoint((id(self), id(group)))]
+        return any(id(p) in trained for group in groups for p in group["params"])
 
     def _step_head(
         self, head: HeadState, parameters: list[Any], groups: list[Any], scaling: list[Any]
@@ -229,6 +262,18 @@ class _ShardOptimizer(torch.optim.Optimizer):
     def _step_others(self, parameters: list[Any], group: Group, scale: Any, skip: Any) -> None:
         """Those outside the heads, by PyTorch's fused kernel."""
         raise NotImplementedError
+
+
+@cache
+def _watch_other_optimizers() -> None:
+    def before_step(other: torch.optim.Optimizer) -> None:
+        if other not in _sharing or _sharing[other][0] != len(other.param_groups):
+            sharing = (ours for ours in _shard_optimizers if ours._shares_parameters_with(other))
+            _sharing[other] = (len(other.param_groups), weakref.WeakSet(sharing))
+        for ours in _sharing[other][1]:
+            ours._refuse_a_second_step(other)
+
+    placement.hook_other_optimizers(register_optimizer_step_pre_hook, before_step)
 
 
 @torch.no_grad()

@@ -77,6 +77,8 @@ def test_hundreds_of_tiles_join_under_one_shift():
 
 
 def write_by_another_optimizer(head, weight):
+    # Two optimizers may not step after the same call.
+    backward(head, make_problem(9, 40, 16))
     head.weight.grad = head.weight.detach() - weight
     torch.optim.SGD([head.weight], lr=1.0, fused=True).step()
     head.weight.grad = None

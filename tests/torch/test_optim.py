@@ -7,6 +7,7 @@ import torch
 from mpsoftmax.torch import ShardAdamW, ShardSGD, clip_grad_norm_
 from tests.reference import SETTINGS, assert_close, dense, dense_losses, make_problem
 from tests.torch.harness import DEVICE, ENGINES, backward, make_head, on_device
+from tests.torch.wrapped import SGD, Dense, Model, arrays_of, train
 
 ARCFACE = SETTINGS["arcface"]
 OPTIMIZERS = {
@@ -131,6 +132,42 @@ def test_state_dict_resumes(optimizer):
         backward(head, problem)
         stepper.step()
     assert torch.equal(heads[0].weight, heads[1].weight)
+
+
+@pytest.mark.filterwarnings("ignore:something needed the elements")
+@pytest.mark.parametrize("ours_first", [False, True])
+@pytest.mark.parametrize("shared", ["head", "trunk"])
+def test_no_parameter_is_stepped_twice(shared, ours_first):
+    model = Model()
+    dense = Dense(model).train([0])
+    other = torch.optim.SGD([torch.zeros(1, requires_grad=True)], **SGD)
+    ours = ShardSGD(model if shared == "trunk" else model.head, **SGD)
+    other.step()
+    other.add_param_group({"params": (model.trunk if shared == "trunk" else model).parameters()})
+    first, second = (ours, other) if ours_first else (other, ours)
+    train(model, [first], [0])
+    with pytest.raises(ValueError, match=r"SGD and \w*SGD hold the same parameters"):
+        second.step()
+    place = 4 if shared == "head" else 0
+    found, expected, start = (a[place] for a in (arrays_of(model), dense.arrays, dense.first))
+    assert_close(found - start, expected - start, 2e-4)
+    # They may take turns.
+    train(model, [second], [1])
+
+
+@pytest.mark.parametrize("same_groups", [False, True])
+def test_an_optimizer_may_wrap_a_shard_optimizer(same_groups):
+    class Wrapper(torch.optim.Optimizer):
+        def step(self):
+            inner.step()
+
+    model = Model()
+    dense, inner = Dense(model), ShardSGD(model, **SGD)
+    wrapper = Wrapper(inner.param_groups if same_groups else model.parameters(), {})
+    if not same_groups:
+        wrapper.inner = inner
+    train(model, [wrapper], range(2))
+    dense.train(range(2)).assert_equals(model)
 
 
 def test_parameters_without_a_head_are_refused():
