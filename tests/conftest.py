@@ -40,12 +40,20 @@ def short_blocks(monkeypatch):
 @pytest.fixture(params=["hopper", "portable"])
 def tiling(request, monkeypatch):
     """Makes the Triton engine's 16-bit products take the tiling of each kind of card."""
-    from mpsoftmax.engines.triton import exponentials
+    from mpsoftmax.engines.triton import scan_tiles
 
     hopper = request.param == "hopper"
-    if hopper and HAS_CUDA and not exponentials.has_hopper_features(torch.device("cuda")):
+    if hopper and HAS_CUDA and not scan_tiles.has_hopper_features(torch.device("cuda")):
         pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(exponentials, "has_hopper_features", lambda _: hopper)
+    monkeypatch.setattr(scan_tiles, "has_hopper_features", lambda _: hopper)
+
+
+@pytest.fixture
+def draws(monkeypatch):
+    """For each call, what the dense model takes as `drawn`."""
+    from tests.draws import record_draws
+
+    return record_draws(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mpsoftmax.engines import tensor_ops
 from mpsoftmax.run import compiled
 from mpsoftmax.run import graphs as trunk_graphs
 from mpsoftmax.torch.step import device_checks, graphs
@@ -72,6 +73,7 @@ def install_for_heads(assign=setattr):
     """A head on the native engine then replays its steps, and checks labels late, as on a GPU."""
     assign(graphs, "can_capture", lambda device: True)
     assign(device_checks, "reading_waits", lambda tensor: True)
+    assign(tensor_ops, "shapes_are_free", lambda tensor: False)
     _install_graphs(assign)
 
 

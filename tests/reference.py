@@ -60,6 +60,11 @@ def own_loss(target, others):
     return (others / 16).tanh() * (target / 8).cos() + target * 0.1
 
 
+def loss_of_several(targets, others):
+    """`own_loss` for (B, K) targets, each of which counts differently."""
+    return sum(own_loss(targets[:, k], others) * (k + 1) for k in range(targets.shape[1]))
+
+
 class Problem(NamedTuple):
     x: np.ndarray
     y: np.ndarray
@@ -93,6 +98,17 @@ def make_problem(batch, classes, width, seed=0, **options):
     return Problem(
         x.astype("float32"), y, weight.astype("float32"), bias, upstream.astype("float32")
     )
+
+
+def with_labels(problem, count, ignore_index=None, **_):
+    """So many labels a row. Some repeat, and with `ignore_index` some are padding."""
+    rng = np.random.default_rng(count)
+    y = rng.integers(len(problem.weight), size=(len(problem.y), count))
+    y[:, 0] = problem.y
+    y[::3, -1] = y[::3, 0]
+    if ignore_index is not None:
+        y[rng.random(y.shape) < 0.3] = ignore_index
+    return problem._replace(y=y)
 
 
 def error(actual, expected):
@@ -179,27 +195,48 @@ def log_weights(y, weight, shards, rows=None, margin=None, ignore_index=None, **
     if rows is None or margin is not None:
         return weight.new_zeros(())
     classes, rows = np.arange(len(weight)), np.sort(rows)
-    free = ~np.isin(classes, [label for label in y.tolist() if label != ignore_index])
+    free = ~np.isin(classes, [label for label in y.flatten().tolist() if label != ignore_index])
     shard = classes * shards // len(weight)
     pool, drawn = (np.bincount(shard[some], free[some], shards) for some in (classes, rows))
     return weight.new_tensor(np.where(free, (pool / drawn.clip(1))[shard], 1)[rows]).log()
 
 
-def dense_scores(x, y, *weights, interclass_threshold=None, label_smoothing=0, shards=1, **options):
-    """`head.scores` as three tensors, with the documented values for ignored rows."""
+def drawn_instead(rest, drawn):
+    """Zeros, whose gradient turns that of `rest.logsumexp(1)` into its estimate from draws.
+
+    `drawn` has each shard's range of classes, and the (B, k) that it drew.
+    """
+    if drawn is None:
+        return 0
+    change = -(softmax := rest.detach().softmax(1))
+    for classes, picks in drawn:
+        share = softmax[:, classes].sum(1, keepdim=True) / picks.shape[1]
+        change.scatter_add_(
+            1, torch.as_tensor(picks, device=rest.device), share.expand(picks.shape)
+        )
+    finite = rest.masked_fill(rest == -math.inf, 0)
+    return (change * (finite - finite.detach())).sum(1)
+
+
+def dense_scores(
+    x, y, *weights, interclass_threshold=None, label_smoothing=0, shards=1, drawn=None, **options
+):
+    """`head.scores` as three tensors, with the documented values for ignored labels and rows."""
     offsets = log_weights(y, weights[0], shards, **options)
-    logits, y, ignored = dense_logits(x, y, *weights, **options)
-    target, rest = logits.gather(1, y[:, None])[:, 0], logits.scatter(1, y[:, None], -math.inf)
+    logits, columns, ignored = dense_logits(x, y.reshape(len(x), -1), *weights, **options)
+    named = torch.zeros_like(logits).scatter_add_(1, columns, (~ignored).to(logits.dtype)) > 0
+    target = logits.gather(1, columns).masked_fill(ignored, 0).reshape(y.shape)
+    rest, ignored = logits.masked_fill(named, -math.inf), ignored.all(1)
     highest = rest.amax(1).detach()
     if interclass_threshold is not None:
         rest = rest.masked_fill(rest / options["margin"].scale > interclass_threshold, 0)
-    values = (target, 0), ((rest + offsets).logsumexp(1), -1e30), (highest, 0)
-    return [value.masked_fill(ignored, blank) for value, blank in values]
+    others = (rest + offsets).logsumexp(1) + drawn_instead(rest, drawn)
+    return [target, others.masked_fill(ignored, -1e30), highest.masked_fill(ignored, 0)]
 
 
 def dense_losses(
     x, y, *weights, label_smoothing=0.0, statistics=None, interclass_threshold=None, shards=1,
-    **options
+    drawn=None, **options
 ):  # fmt: skip
     """Per-sample losses from torch tensors. `statistics` are a margin's, after this batch."""
     offsets = log_weights(y, weights[0], shards, **options)
@@ -215,9 +252,12 @@ def dense_losses(
             cosines = torch.where(hard, cosines * (t + cosines), cosines)
         target = with_margin(own, margin, x, statistics)
         logits = margin.scale * cosines.scatter(1, y[:, None], target[:, None].to(logits.dtype))
+    rest = logits.scatter(1, y[:, None], -math.inf)
+    miss = (rest.logsumexp(1) - logits.logsumexp(1)).detach().exp() * ~ignored
     y = y.masked_fill(ignored, -100)
     losses = functional.cross_entropy(logits, y, reduction="none", label_smoothing=label_smoothing)
     losses = losses + ((logits + offsets).logsumexp(1) - logits.logsumexp(1)) * ~ignored
+    losses = losses + miss * drawn_instead(rest, drawn)
     if isinstance(margin, MagFace):
         losses = losses + margin.regularizer * magface_parts(x, margin)[1] * ~ignored
     return losses

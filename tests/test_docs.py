@@ -61,9 +61,8 @@ def test_the_examples_run(page, section, tmp_path, monkeypatch):
 
 
 def test_the_losses_page_computes_what_it_says():
-    blocks = [code for _, code in FENCED.findall((DOCS / "losses.md").read_text("utf-8"))]
     names, losses = {}, []
-    for code in blocks:
+    for _, code in FENCED.findall((DOCS / "losses.md").read_text("utf-8").split("## Several")[0]):
         torch.manual_seed(0)
         exec(code, names)
         losses.append(names.get("loss"))

@@ -1,4 +1,4 @@
-"""A head's constructor arguments as attributes. Three of them may be assigned between steps."""
+"""A head's constructor arguments as attributes. Four of them may be assigned between steps."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from mpsoftmax.core.options import Options
 
-ASSIGNABLE = ("margin", "sample_rate", "label_smoothing")
+ASSIGNABLE = ("margin", "sample_rate", "label_smoothing", "gradient_samples")
 
 
 class Argument:
@@ -28,8 +28,8 @@ class Argument:
     def __set__(self, head: Any, value: Any) -> None:
         if self._name not in ASSIGNABLE:
             raise AttributeError(
-                f"a head's {self._name} is fixed when it is made: only margin, sample_rate and "
-                "label_smoothing can be assigned"
+                f"a head's {self._name} is fixed when it is made: only "
+                f"{', '.join(ASSIGNABLE)} can be assigned"
             )
         old, new = head._options, replace(head._options, **{self._name: value})
         if (old.unit_weights, old.margin_state) != (new.unit_weights, new.margin_state):
@@ -47,6 +47,7 @@ class HeadArguments:
     margin = Argument()
     normalize_embeddings = Argument()
     sample_rate = Argument()
+    gradient_samples = Argument()
     ignore_index = Argument()
     label_smoothing = Argument()
     sub_centers = Argument()

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+MOST_LABELS = 64
+
 
 def whole_number(name: str, value: Any, low: float = -math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -49,13 +51,18 @@ def embedding_shape(shape: tuple[int, ...], width: int) -> None:
         raise ValueError(f"embeddings must have shape (rows, {width}), not {tuple(shape)}")
 
 
-def label_shape(shape: tuple[int, ...], embeddings: tuple[int, ...]) -> None:
+def labels_per_row(shape: tuple[int, ...], embeddings: tuple[int, ...], several: bool) -> int:
+    """K for (..., K) labels, which is 1 unless `several` are allowed, and 1 for (...)."""
     rows = tuple(embeddings[:-1])
-    if tuple(shape) not in (rows, (*rows, 1)):
-        raise ValueError(
-            f"embeddings of shape {tuple(embeddings)} need labels of shape {rows}, "
-            f"not {tuple(shape)}"
-        )
+    if tuple(shape) in (rows, (*rows, 1)):
+        return 1
+    if several and tuple(shape[:-1]) == rows and 1 <= shape[-1] <= MOST_LABELS:
+        return shape[-1]
+    more = f", or 1 to {MOST_LABELS} for each of those" if several else ""
+    raise ValueError(
+        f"embeddings of shape {tuple(embeddings)} need labels of shape {rows}{more}, "
+        f"not {tuple(shape)}"
+    )
 
 
 @cache
@@ -90,16 +97,17 @@ class Classes(NamedTuple):
         return bad if self.ignore_index is None else bad & (values != self.ignore_index)
 
     def check(self, values: np.ndarray) -> None:
+        """`values` is (B,), or (B, K)."""
         if values.dtype == np.int64 and values.view(np.uint64).max(initial=0) < self.number:
             return
         with np.errstate(invalid="ignore"):
-            rows = np.flatnonzero(self.bad(values))
-        if len(rows):
-            value = values[rows[0]]
+            places = np.argwhere(self.bad(values))
+        if len(places):
+            value = values[tuple(places[0])]
             raise ValueError(
                 f"{self.noun} {int(value) if float(value).is_integer() else value} in row "
-                f"{rows[0]} of the batch is no class: {self.noun}s must be whole numbers from 0 "
-                f"to {self.number - 1}"
+                f"{places[0, 0]} of the batch is no class: {self.noun}s must be whole numbers "
+                f"from 0 to {self.number - 1}"
             )
 
 

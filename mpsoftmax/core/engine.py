@@ -33,10 +33,16 @@ class Update(Protocol):
 
 class Engine(Protocol):
     def prepare(self, forward: ForwardPass, embeddings: Array, labels: Index, key: Index) -> None:
-        """Set the pass's `batch` and `blocks`, and its `sample` unless `key` is None."""
+        """Set the pass's `batch` and `blocks`, and its `sample` unless `key` is None.
+
+        For (B, K) labels, `batch` has the first of each row, and `pairs` has all.
+        """
 
     def scan(self, forward: ForwardPass, sums: Sums) -> Iterator[None]:
-        """Fill `sums`, yielding after each block so that a caller can serve devices in turn."""
+        """Fill `sums`, yielding after each block so that a caller can serve devices in turn.
+
+        If the pass has a `draw_key`, its gradients come from drawn classes.
+        """
 
     def fused_loss(
         self, reports: Array, margin: FusedMargin, scale: float
@@ -45,6 +51,9 @@ class Engine(Protocol):
 
     def embedding_gradient(self, forward: ForwardPass, sums: Sums, slopes: Array) -> Array:
         """(B, D): this shard's part of the gradient for the raw embeddings, given (B, k) slopes."""
+
+    def pair_gradients(self, forward: ForwardPass, slopes: Array) -> Array:
+        """(B · K, D): the same for each of `pairs` and its target alone, given (B · K,) slopes."""
 
     def weight_gradient(self, passes: Sequence[BackwardPass], out: Array = None) -> BlockGradients:
         """Each block's gradient: in its rows of `out`, or in a buffer that the next overwrites.

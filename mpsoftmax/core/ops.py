@@ -64,6 +64,7 @@ class Ops(Elementwise, Protocol):
     def index_range(self, size: int) -> Index: ...
     def index_sort(self, index: Index) -> Index: ...
     def index_concat(self, indices: Sequence[Index]) -> Index: ...
+    def to_index(self, a: Array) -> Index: ...
     def floats(self, index: Index) -> Array: ...
     def host(self, a: Array) -> np.ndarray: ...
     def upload(self, host: np.ndarray, out: Array) -> None: ...
@@ -78,6 +79,9 @@ class Ops(Elementwise, Protocol):
 
     def columns(self, vectors: Sequence[Array]) -> Array:
         """k vectors side by side, as (rows, k)."""
+
+    def beside(self, arrays: Sequence[Array]) -> Array:
+        """Joined along their second axis."""
 
     def split_columns(self, a: Array) -> list[Array]:
         """The slices of `a` along its last axis."""
@@ -98,6 +102,15 @@ class Ops(Elementwise, Protocol):
 
     def best_of(self, a: Array) -> tuple[Array, Array]:
         """Of (n, K, m): the (n, m) maxima, and an (n, K, m) array with 1 at the first of each."""
+
+    def winners(self, a: Array, groups: int, first: int) -> Array:
+        """Int32 (groups, B): for each column, `first` plus the row of each group's largest.
+
+        Row i of `a` is in group `i % groups`, and the groups are of one size.
+        """
+
+    def draw(self, log_weights: Array, choices: Array, points: Array) -> tuple[Array, Array]:
+        """Each row's log-sum-exp, and its (B, n) `choices` at these (B, k) parts of its total."""
 
     def column_sum(self, a: Array) -> Array:
         """Sum over the first axis, in a fixed order."""
@@ -125,6 +138,11 @@ class Ops(Elementwise, Protocol):
 
     def add_rows(self, out: Array, rows: Index, values: Array) -> None:
         """Add `values[i]` to `out[rows[i]]` in a fixed order, skipping rows outside `out`."""
+
+    def add_picked_rows(
+        self, out: Array, rows: Index, a: Array, picks: Index, factors: Array
+    ) -> None:
+        """As `add_rows` of `a[picks] * factors[:, None]`, which it does not store."""
 
     def hide(self, logits: Array, rows: Index) -> None:
         """Set `logits[rows[i], i]` to minus infinity, skipping rows outside `logits`."""

@@ -6,9 +6,11 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from mpsoftmax.core.checks import Classes, one_of, real_number, whole_number
+from mpsoftmax.core.draws import check_gradient_samples
 from mpsoftmax.core.margins import Margin, RunningState
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+_FLOATS = ("float64", "float32", "bfloat16", "float16")
 
 
 def dtype_name(dtype: Any) -> str:
@@ -36,6 +38,15 @@ class Options:
     interclass_threshold: float | None = None
     softcap: float | None = None
     weight_dtype: Any = "float32"  # its name, once checked
+    gradient_samples: int | None = None
+
+    @classmethod
+    def of_new_head(cls, *arguments: Any, **keywords: Any) -> Options:
+        """An int8 head may turn its draws off later, but to start without them is a mistake."""
+        options = cls(*arguments, **keywords)
+        if options.compute_dtype == "int8" and options.gradient_samples is None:
+            raise ValueError("compute_dtype='int8' needs gradient_samples")
+        return options
 
     def __post_init__(self) -> None:
         self.num_classes = whole_number("num_classes", self.num_classes, 1)
@@ -62,8 +73,11 @@ class Options:
             )
         if self.softcap is not None:
             self.softcap = real_number("softcap", self.softcap, 0, above=True)
+        self.gradient_samples = check_gradient_samples(self.gradient_samples)
         self._check_margin()
         self._check_combinations()
+        if self.compute_dtype == "int8":
+            self._check_int8()
 
     def _check_margin(self) -> None:
         if self.margin is not None and not isinstance(self.margin, Margin):
@@ -93,6 +107,22 @@ class Options:
             )
         if self.label_smoothing and asked:
             raise ValueError(f"label_smoothing is not supported with {' or '.join(asked.values())}")
+        if self.gradient_samples and self.sample_rate < 1:
+            raise ValueError(
+                f"gradient_samples={self.gradient_samples} draws from all classes, and cannot be "
+                f"combined with sample_rate={self.sample_rate}"
+            )
+
+    def _check_int8(self) -> None:
+        lacking = {
+            "margin=None": self.margin is None,
+            f"engine={self.engine!r}": self.engine in ("native", "cuda"),
+            f"sub_centers={self.sub_centers}": self.sub_centers > 1,
+            "label_smoothing": self.label_smoothing > 0,
+        }
+        for name, asked in lacking.items():
+            if asked:
+                raise ValueError(f"compute_dtype='int8' is not supported with {name}")
 
     @property
     def nonlinear_options(self) -> dict[str, str]:
@@ -127,6 +157,11 @@ class Options:
         return 1.0 if self.margin is None else self.margin.scale
 
     @property
+    def is_random(self) -> bool:
+        """Whether a training call needs a key."""
+        return self.sample_rate < 1 or self.gradient_samples is not None
+
+    @property
     def weighs_samples(self) -> bool:
         """Whether a drawn class stands for those left out. Margins keep Partial FC's rule."""
         return self.margin is None
@@ -139,8 +174,11 @@ class Options:
     def unit_embeddings(self) -> bool:
         return self.margin is not None and self.normalize_embeddings
 
-    def product_dtype(self, embeddings: str) -> str:
+    def product_dtype(self, embeddings: str, training: bool = False) -> str:
         """The type of the products' operands, for embeddings (or autocast) of this type."""
-        if embeddings not in (*ITEM_BYTES, "float64"):
+        if embeddings not in _FLOATS:
             raise TypeError(f"embeddings must be floating-point, not {embeddings}")
-        return self.compute_dtype or ("float32" if embeddings == "float64" else embeddings)
+        draws = training and self.gradient_samples is not None
+        if self.compute_dtype is not None and (draws or self.compute_dtype != "int8"):
+            return self.compute_dtype
+        return "float32" if embeddings == "float64" else embeddings

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mpsoftmax.core.budget import Lease
+from mpsoftmax.core.draws import Draws
 from mpsoftmax.core.ops import Array, Index, Ops
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice
@@ -29,6 +30,7 @@ class ShardBatch(NamedTuple):
     target: Array  # (B,) the label's logit, from float32 operands and without the margin
     target_vectors: Array = None  # (B, D) the labels' class rows, if the engine keeps them
     centers: Array = None  # with sub-centres: which is the closest, in the engine's own form
+    operand_scales: Array = None  # (B,) what an int8 operand's rows must be multiplied by
 
 
 @dataclass
@@ -61,8 +63,14 @@ class ForwardPass:
     # Ranges of the weight's rows, or of the sample's places.
     blocks: list[range] = field(init=False)
     batch: ShardBatch = field(init=False)
+    # For (B, K) labels: a batch of B · K rows, in which each embedding stands once for each label.
+    pairs: ShardBatch | None = None
+    # With `gradient_samples`, a (1,) key that chooses the draws, and then the draws.
+    draw_key: Index = None
+    draws: Draws | None = None
     # By block: the exponentials that wait for the weight gradient, the shift (so that computing
-    # them again gives the same bits), and the class rows' inverse norms if the engine keeps them.
+    # them again gives the same bits), and the class rows' inverse norms (or int8 scales) if the
+    # engine keeps them.
     kept: dict[range, Lease] = field(default_factory=dict)
     shifts: dict[range, Array] = field(default_factory=dict)
     inverse_norms: dict[range, Array] = field(default_factory=dict)
@@ -74,7 +82,7 @@ class ForwardPass:
     # (B,) the log-sum-exp of all shards' non-target logits.
     others: Array = None
     # (B, 2) the result's derivatives for the target's logit and for `others`. With label
-    # smoothing, a third column holds that for the sum of all logits.
+    # smoothing, a third column holds that for the sum of all logits. K labels take K columns.
     slopes: Array = None
 
     def shallow_copy(self) -> ForwardPass:
@@ -84,9 +92,18 @@ class ForwardPass:
         return twin
 
     @property
+    def labelled(self) -> ShardBatch:
+        """The batch with a row for each label."""
+        return self.batch if self.pairs is None else self.pairs
+
+    @property
+    def labels_per_row(self) -> int:
+        return self.labelled.x.shape[0] // self.batch.x.shape[0]
+
+    @property
     def targets(self) -> Index:
-        """(B,) where each label stands in the blocks, or -1."""
-        return self.batch.label_rows if self.sample is None else self.sample.targets
+        """(B · K,) where each label stands in the blocks, or -1."""
+        return self.labelled.label_rows if self.sample is None else self.sample.targets
 
     @property
     def shifted(self) -> bool:
@@ -126,6 +143,12 @@ class ForwardPass:
         if (in_use := self.in_use(block)) is None:
             return bias
         return ops.log(in_use) if bias is None else ops.log(in_use) + bias
+
+    def split_slopes(self, ops: Ops, slopes: Array) -> list[Array]:
+        """An array like `self.slopes` by column, with the targets' as one (B · K,) vector."""
+        if self.pairs is None:
+            return ops.split_columns(slopes)
+        return [slopes[:, :-1].reshape((-1,)), slopes[:, -1]]
 
     def softmax_factor(self, ops: Ops, shift: Array) -> Array:
         """(B,) what turns `exp(logit - shift)` into the derivative of `others` for that logit."""

@@ -58,7 +58,7 @@ def draw_sample(
     quota = max(1, int(rate * size))
     places = ops.index_range(max(quota, min(batch, size)))
     order = ops.index_range(batch)
-    random = _scramble(ops.index_range(len(places) + 1) + (key + 2 * classes.start))
+    random = scramble(ops.index_range(len(places) + 1) + (key + 2 * classes.start))
 
     # Absent and repeated labels become `size`, which sorts last.
     ordered = ops.index_sort(xp.where(targets < 0, size, targets))
@@ -85,7 +85,7 @@ def draw_sample(
     return Sample(xp.where(in_use, rows, rows[:1]), ops.floats(in_use), targets, log_weights)
 
 
-def _scramble(counters: Index) -> Index:
+def scramble(counters: Index) -> Index:
     """Pseudo-random integers that are the same in NumPy and torch, on any device."""
     mixed = counters * _MIX[0]
     return ((mixed ^ (mixed >> 31)) * _MIX[1]) >> 24

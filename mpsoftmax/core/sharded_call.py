@@ -27,7 +27,7 @@ class CallSettings(NamedTuple):
     dtype: str  # of the products' operands
     embedding_gradient: bool
     weight_gradient: bool
-    # The integer that chooses the sample, on the host or on the device; None for all classes.
+    # The integer that chooses the sample or the draws, on the host or on the device; or None.
     key: Index = None
     # The margin's running values, and whether this call updates them, in place.
     margin_state: Array = None
@@ -49,7 +49,10 @@ class Report(NamedTuple):
 
 
 class ShardedCall:
-    """One call over this process's shards. `inputs` has the global batch for each of them."""
+    """One call over this process's shards. `inputs` has the global batch for each of them.
+
+    The labels are (B,), or (B, K) for `head.scores`.
+    """
 
     def __init__(
         self,
@@ -66,13 +69,15 @@ class ShardedCall:
         self.forwards = [shard.new_pass(options, settings.dtype) for shard in shards]
         for shard, forward, batch in zip(shards, self.forwards, inputs, strict=True):
             forward.finds_highest = settings.for_scores
+            if options.gradient_samples and settings.key is not None:
+                forward.draw_key = shard.ops.index_range(1) + settings.key
             shard.engine.prepare(forward, *batch, settings.key if options.sample_rate < 1 else None)
         wanted = (settings.embedding_gradient, settings.weight_gradient)
         self._parts = [(s.engine, f, Sums(*wanted)) for s, f in zip(shards, self.forwards)]
 
     def targets(self) -> tuple[Array, Array]:
-        """`Report.counted` and `Report.target` before the scan, by one more small exchange."""
-        batches = [(shard.ops, f.batch) for shard, f in zip(self.shards, self.forwards)]
+        """`Report.counted` and `Report.target` of each label, by one more small exchange."""
+        batches = [(shard.ops, f.labelled) for shard, f in zip(self.shards, self.forwards)]
         parts = [ops.columns([batch.owned, batch.target]) for ops, batch in batches]
         counted, target = self.ops.split_columns(self.ops.column_sum(self.exchange.gather(parts)))
         return counted, target
@@ -108,11 +113,15 @@ class ShardedCall:
         return self.exchange.total(parts)
 
     def score_gradients(self) -> Array:
-        """(b, 2, D): the same, for the slope of the target and that of `others` apart."""
+        """(b, K + 1, D): the same, for the slope of each target and that of `others` apart."""
         parts = []
         for shard, (engine, forward, sums) in zip(self.shards, self._parts):
-            ops, (target, others) = shard.ops, shard.ops.split_columns(forward.slopes)
-            zero = ops.full(target.shape, 0)
-            apart = [ops.columns([target, zero]), ops.columns([zero, others])]
-            parts.append(ops.columns([engine.embedding_gradient(forward, sums, s) for s in apart]))
+            ops, (target, others) = shard.ops, forward.split_slopes(shard.ops, forward.slopes)
+            zero, shape = ops.full(others.shape, 0), (others.shape[0], -1, forward.options.width)
+            if forward.pairs is None:
+                of_targets = engine.embedding_gradient(forward, sums, ops.columns([target, zero]))
+            else:
+                of_targets = engine.pair_gradients(forward, target)
+            of_others = engine.embedding_gradient(forward, sums, ops.columns([zero, others]))
+            parts.append(ops.beside([of_targets.reshape(shape), of_others.reshape(shape)]))
         return self.exchange.total(parts)

@@ -21,17 +21,29 @@ class Exponentials(NamedTuple):
     highest: Array = None  # (B,) the largest logit, if the pass `finds_highest`
 
 
+class DrawnTerms(NamedTuple):
+    """Row `rows[i]` of the gradient gains `ExtraTerms.x[picks[i]]` times `slopes[i]`."""
+
+    rows: Index
+    picks: Index
+    slopes: Array
+
+
 class ExtraTerms:
     """What the weight gradient of some backward passes has besides the exponentials' product.
 
-    The passes' rows stand one after another. Each term is made on first use, so that a waiting
-    device gets a product sooner.
+    The passes' rows, one for each label, stand one after another. Each term is made on first use,
+    so that a waiting device gets a product sooner.
     """
 
     def __init__(self, ops: Ops, backwards: Sequence[BackwardPass]) -> None:
         self._ops, self.forwards = ops, [backward.forward for backward in backwards]
         # For each pass, the objective's derivatives by column of `ForwardPass.slopes`.
-        self.slopes = [ops.split_columns(b.forward.slopes * b.grad_output) for b in backwards]
+        self.slopes = [
+            b.forward.split_slopes(ops, b.forward.slopes * b.grad_output) for b in backwards
+        ]
+        # The numbers of the passes that have exponentials to multiply.
+        self.exact = [n for n, forward in enumerate(self.forwards) if forward.draws is None]
         # Each pass's weighted embeddings, and the shift that they are for.
         self.operands: dict[int, tuple[Array, Array]] = {}
         # The pass with the shortest blocks sets them. One with other blocks is computed again.
@@ -39,7 +51,7 @@ class ExtraTerms:
 
     @cached_property
     def x(self) -> Array:
-        return self._ops.concat([forward.batch.x for forward in self.forwards])
+        return self._ops.concat([forward.labelled.x for forward in self.forwards])
 
     @cached_property
     def targets(self) -> Index:
@@ -47,13 +59,30 @@ class ExtraTerms:
 
     @cached_property
     def centers(self) -> Array:
-        centers = [forward.batch.centers for forward in self.forwards]
+        centers = [forward.labelled.centers for forward in self.forwards]
         return None if centers[0] is None else self._ops.concat(centers)
 
     @cached_property
     def target_slopes(self) -> Array:
         """Row `targets[i]` of the gradient (or of its closest centre) gains `x[i]` times this."""
         return self._ops.concat([slopes[0] for slopes in self.slopes])
+
+    @cached_property
+    def drawn(self) -> DrawnTerms | None:
+        """What takes the place of the product, for the passes with draws."""
+        ops, parts, first = self._ops, [], 0
+        for forward, slopes in zip(self.forwards, self.slopes):
+            if (draws := forward.draws) is not None:
+                (batch, count), step = draws.rows.shape, forward.labels_per_row
+                factors = forward.softmax_factor(ops, draws.log_total) * slopes[1]
+                picks = ops.index_range(batch * count) // count * step + first
+                weights = ops.scale_rows(draws.weights, factors)
+                parts.append((draws.rows.reshape(-1), picks, weights.reshape((-1,))))
+            first += forward.labelled.x.shape[0]
+        if not parts:
+            return None
+        rows, picks, weights = zip(*parts)
+        return DrawnTerms(ops.index_concat(rows), ops.index_concat(picks), ops.concat(weights))
 
     @cached_property
     def smoothing(self) -> Gradient | None:

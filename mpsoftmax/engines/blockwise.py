@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mpsoftmax.core.budget import MemoryBudget
+from mpsoftmax.core.draws import Candidates, Draws, Reservoir
 from mpsoftmax.core.engine import BlockGradients, BlockLogits, FusedMargin, Update
 from mpsoftmax.core.ops import Array, Index, Ops
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice, blocks_of
-from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, ShardBatch, Sums
+from mpsoftmax.core.passes import FLOOR, BackwardPass, ForwardPass, Gradient, ShardBatch, Sums
 from mpsoftmax.core.sampling import Sample, draw_sample, local_rows
 from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
 
@@ -51,6 +52,21 @@ class BlockwiseEngine(ABC):
         """Fill `out` (rows, B). The shift is at least `forward.shifts[block]`, if that is set."""
 
     @abstractmethod
+    def candidates(
+        self, forward: ForwardPass, block: range, rows: Array, space: Workspace
+    ) -> tuple[Candidates, Array]:
+        """The block's groups, and `Exponentials.highest`."""
+
+    @abstractmethod
+    def drawn_rows(
+        self, forward: ForwardPass, classes: Array, weight: Array
+    ) -> tuple[Index, Array, Array]:
+        """For (B, k) int32 classes: `Draws.rows`, `Draws.weights` and their (B, D) weighted sum.
+
+        `weight` is (B,), what each draw stands for before its logit's slope.
+        """
+
+    @abstractmethod
     def raise_shift(self, sums: Sums, shift: Array) -> None:
         """Make the running sums relative to `shift`, which for most rows they are already."""
 
@@ -70,16 +86,26 @@ class BlockwiseEngine(ABC):
     def prepare(self, forward: ForwardPass, embeddings: Array, labels: Index, key: Index) -> None:
         options, classes, centers = forward.options, forward.classes, forward.options.sub_centers
         if key is not None:
-            rows = local_rows(self.ops, labels, classes, options.ignore_index)
+            rows = local_rows(self.ops, labels.reshape(-1), classes, options.ignore_index)
             rate, weighted = options.sample_rate, options.weighs_samples
             sample = draw_sample(self.ops, rows, classes, rate, key, weighted)
             forward.sample = sample.with_centers(self.ops, centers)
         size = (forward.weight if forward.sample is None else forward.sample.rows).shape[0]
         block_size = self.block_size(embeddings.shape[0], options, forward.dtype)
         forward.blocks = blocks_of(range(size), max(1, block_size // centers) * centers)
+        if labels.ndim == 2:
+            repeats = self.ops.index_range(math.prod(labels.shape)) // labels.shape[1]
+            repeated = self.ops.take(embeddings, repeats)
+            forward.pairs, labels = self.batch(forward, repeated, labels.reshape(-1)), labels[:, 0]
         forward.batch = self.batch(forward, embeddings, labels)
 
     def scan(self, forward: ForwardPass, sums: Sums) -> Iterator[None]:
+        yield from (self._exact_scan if forward.draw_key is None else self._drawing_scan)(
+            forward, sums
+        )
+        sums.report = self._report(forward, sums)
+
+    def _exact_scan(self, forward: ForwardPass, sums: Sums) -> Iterator[None]:
         batch, space, keep = forward.batch.x.shape[0], Workspace(self.matrix), sums.for_weight
         for block in forward.blocks:
             layout = (len(block), batch, forward.dtype)
@@ -95,18 +121,40 @@ class BlockwiseEngine(ABC):
                 self.raise_shift(sums, shift)
             sums.total = total if first else sums.total + total
             sums.shift = forward.shifts[block] = shift
-            if highest is not None:
-                sums.highest = highest if first else self.ops.maximum(sums.highest, highest)
             if sums.for_embeddings:
                 earlier = sums.weighted_rows
                 sums.weighted_rows = self.ops.matmul(values, rows, earlier, flip="a", add=not first)
-            if forward.options.label_smoothing:
-                self._sum_rows(sums, forward, block, rows)
+            self._tally(sums, forward, block, rows, highest)
             yield
-        sums.report = self._report(forward, sums)
 
-    def _sum_rows(self, sums: Sums, forward: ForwardPass, block: range, rows: Array) -> None:
-        ops, in_use = self.ops, forward.in_use(block)
+    def _drawing_scan(self, forward: ForwardPass, sums: Sums) -> Iterator[None]:
+        ops, space, count = self.ops, Workspace(self.matrix), forward.options.gradient_samples
+        assert count is not None
+        reservoir = Reservoir(ops, count, forward.draw_key)
+        for block in forward.blocks:
+            rows = self.class_rows(forward, block, space)
+            candidates, highest = self.candidates(forward, block, rows, space)
+            reservoir.add(candidates)
+            self._tally(sums, forward, block, rows, highest)
+            yield
+        sums.shift, classes = reservoir.draw()
+        sums.total = ops.full(sums.shift.shape, 1)
+        if sums.for_embeddings or sums.for_weight:
+            # A row with no other class in this shard has drawn any.
+            weight = ops.widen(sums.shift > FLOOR) / count
+            drawn, weights, sums.weighted_rows = self.drawn_rows(forward, classes, weight)
+            forward.draws = Draws(drawn, weights, sums.shift)
+
+    def _tally(
+        self, sums: Sums, forward: ForwardPass, block: range, rows: Array, highest: Array
+    ) -> None:
+        """Take a block into the highest logits, and into label smoothing's sums."""
+        ops = self.ops
+        if highest is not None:
+            sums.highest = highest if sums.highest is None else ops.maximum(sums.highest, highest)
+        if not forward.options.label_smoothing:
+            return
+        in_use = forward.in_use(block)
         sums.rows += ops.column_sum(rows if in_use is None else ops.scale_rows(rows, in_use))
         if forward.bias is not None:
             bias = forward.rows_of(ops, forward.bias, block)
@@ -157,21 +205,27 @@ class BlockwiseEngine(ABC):
         terms = ExtraTerms(self.ops, passes)
         return self.finish_gradient(terms, self._products(terms, out, "float32"))
 
-    def _products(self, terms: ExtraTerms, out: Array, dtype: str) -> BlockGradients:
-        """Each block's exponentials times the weighted embeddings, and the bias's gradient."""
+    def _products(self, terms: ExtraTerms, out: Array, dtype: str | None) -> BlockGradients:
+        """Each block's exponentials times the weighted embeddings, and the bias's gradient.
+
+        Where all passes have draws, the product is zero, or None if `dtype` is.
+        """
         ops, lead, space = self.ops, terms.lead, Workspace(self.matrix)
         for block in lead.blocks:
-            if out is None:
+            product = None if out is None else out[as_slice(block)]
+            if out is None and dtype is not None:
                 product = space.get("gradient", block, lead.options.width, dtype)
-            else:
-                product = out[as_slice(block)]
+            if product is not None and not terms.exact:
+                product[:] = 0
             bias = None if lead.bias is None else ops.full((len(block), 1), 0)
-            for number, forward in enumerate(terms.forwards):
-                found = self._kept_or_recomputed(forward, block, space)
+            for number in terms.exact:
+                found = self._kept_or_recomputed(terms.forwards[number], block, space)
                 self._add_pass(terms, number, found, Gradient(product, bias))
             if bias is not None:
                 slopes = terms.target_slopes.reshape((-1, 1))
                 ops.add_rows(bias, terms.targets - block.start, slopes)
+                if (drawn := terms.drawn) is not None:
+                    ops.add_rows(bias, drawn.rows - block.start, drawn.slopes.reshape((-1, 1)))
                 if terms.smoothing is not None:
                     terms.add_smoothing(bias, block, terms.smoothing.bias)
             yield block, Gradient(product, None if bias is None else bias.reshape((-1,)))
@@ -187,7 +241,7 @@ class BlockwiseEngine(ABC):
     def _add_pass(self, terms: ExtraTerms, number: int, found: Exponentials, out: Gradient) -> None:
         """The first pass overwrites the weight's product, and the others add to it."""
         ops, forward, slopes = self.ops, terms.forwards[number], terms.slopes[number][1]
-        values, shift, add = found.values, found.shift, number > 0
+        values, shift, add = found.values, found.shift, number > terms.exact[0]
         if forward.dtype == "float16" or out.bias is not None:
             factors = forward.softmax_factor(ops, shift) * slopes
         if out.bias is not None:

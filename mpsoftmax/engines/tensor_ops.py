@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mpsoftmax.core.ops import TINY_SQUARE
 from mpsoftmax.core.partition import classes_per_block
+from mpsoftmax.core.passes import FLOOR
 
 # Float32 elements of one block's logits or rows, whichever is larger.
 _BLOCK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
@@ -28,6 +29,21 @@ def _has_wide_product(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cuda" or torch.version.hip is not None:
         return False
     return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def shapes_are_free(tensor: Tensor) -> bool:
+    """Whether a result's shape may follow these values. A GPU would be waited for."""
+    return tensor.is_cpu
+
+
+def _inside(size: int, rows: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+    """The rows in `range(size)`, with their values; or also the rest, spread over it with zeros."""
+    wrapped = rows % size
+    inside = wrapped == rows
+    if shapes_are_free(rows):
+        places = inside.nonzero()[:, 0]
+        return tuple(a.index_select(0, places) for a in (rows, *values))
+    return wrapped, *(torch.where(inside.view(-1, *[1] * (a.ndim - 1)), a, 0) for a in values)
 
 
 class TensorOps:
@@ -79,6 +95,9 @@ class TensorOps:
     def index_sort(self, index: Tensor) -> Tensor:
         return index.sort().values
 
+    def to_index(self, a: Tensor) -> Tensor:
+        return a.long()
+
     def floats(self, index: Tensor) -> Tensor:
         return index.float()
 
@@ -110,6 +129,9 @@ class TensorOps:
     def columns(self, vectors: Sequence[Tensor]) -> Tensor:
         return torch.stack(list(vectors), dim=1)
 
+    def beside(self, arrays: Sequence[Tensor]) -> Tensor:
+        return arrays[0] if len(arrays) == 1 else torch.cat(list(arrays), 1)
+
     def split_columns(self, a: Tensor) -> list[Tensor]:
         return list(a.unbind(-1))
 
@@ -134,6 +156,18 @@ class TensorOps:
     def best_of(self, a: Tensor) -> tuple[Tensor, Tensor]:
         best, places = a.max(1, keepdim=True)
         return best[:, 0], torch.zeros_like(a).scatter_(1, places, 1)
+
+    def winners(self, a: Tensor, groups: int, first: int) -> Tensor:
+        members = a.view(-1, groups, a.shape[1]).max(0).indices.int()
+        firsts = torch.arange(first, first + groups, dtype=torch.int32, device=self.device)
+        return firsts[:, None].add(members, alpha=groups)
+
+    def draw(self, log_weights: Tensor, choices: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        top = log_weights.amax(1).clamp_(min=FLOOR)
+        weights = (log_weights - top[:, None]).exp_()
+        sums = weights.cumsum(1)
+        places = torch.searchsorted(sums, points * sums[:, -1:]).clamp_(max=sums.shape[1] - 1)
+        return weights.sum(1).log_().add_(top).clamp_(min=FLOOR), choices.gather(1, places)
 
     def column_sum(self, a: Tensor) -> Tensor:
         return a.sum(0, dtype=torch.float32)
@@ -174,14 +208,22 @@ class TensorOps:
         out.index_copy_(0, rows, values)
 
     def add_rows(self, out: Tensor, rows: Tensor, values: Tensor) -> None:
-        # Rows from outside add zero, spread out so that no row collects them all.
-        wrapped = rows % len(out)
-        values = torch.where((wrapped == rows)[:, None], values, 0)
+        rows, values = _inside(len(out), rows, values)
         # Each device has one form that adds repeated rows in a fixed order.
         if self.device.type == "cuda":
-            out.index_put_((wrapped,), values, accumulate=True)
+            out.index_put_((rows,), values, accumulate=True)
         else:
-            out.index_add_(0, wrapped, values)
+            out.index_add_(0, rows, values)
+
+    def add_picked_rows(
+        self, out: Tensor, rows: Tensor, a: Tensor, picks: Tensor, factors: Tensor
+    ) -> None:
+        rows, picks, factors = _inside(len(out), rows, picks, factors)
+        rows, order = rows.sort(stable=True)
+        starts = torch.searchsorted(rows, self.index_range(len(out)))
+        out += torch.nn.functional.embedding_bag(
+            picks[order], a, starts, mode="sum", per_sample_weights=factors[order]
+        )
 
     def hide(self, logits: Tensor, rows: Tensor) -> None:
         wrapped = (rows % len(logits))[None]

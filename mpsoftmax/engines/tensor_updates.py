@@ -77,6 +77,11 @@ class TensorUpdate:
     enabled: Tensor
     rounding_key: NoiseKey | None = None  # for bfloat16 arrays
 
+    @property
+    def moves_every_row(self) -> bool:
+        """Whether momentum or decay changes even the rows that have no gradient."""
+        return bool(self.state or self.rule.decay)
+
     def apply(self, w: Tensor, gradient: Tensor, rows: slice | Tensor) -> None:
         """Step `w[rows]`, overwriting `gradient`. A row may repeat with the same gradient."""
         gradient.mul_(self.scale).masked_fill_(self.enabled == 0, 0)

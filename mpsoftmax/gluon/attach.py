@@ -18,7 +18,7 @@ from mpsoftmax.gluon.store import ShardStore
 def results(
     store: ShardStore, call: ShardedCall, xs: list[Any], values: Any, gradient: Any
 ) -> list[Any]:
-    """The engine's (b,) or (b, 2) values as part of autograd's graph, on each context."""
+    """The engine's (b,) or (b, K + 1) values as part of autograd's graph, on each context."""
     forwards, row_shape = call.forwards, tuple(values.shape[1:])
     parts = [(len(x), x.context) for x in xs]
     gradients = [mx.nd.empty((size, *row_shape, xs[0].shape[1]), ctx) for size, ctx in parts]
@@ -46,18 +46,27 @@ def results(
 def scores(
     store: ShardStore, call: ShardedCall, xs: list[Any], found: tuple[Any, Any], labels: np.ndarray
 ) -> list[Any]:
-    """As `results`, for the (b, 3) scores and their gradients. The last score has none."""
+    """As `results`, for the (b, K + 2) scores and their gradients. The last score has none."""
     (values, gradient), tables = found, []
-    pairs = results(store, call, xs, values[:, :2], gradient)
+    pairs = results(store, call, xs, values[:, :-1], gradient)
     with mx.autograd.pause():
         constants = store.scatter(values, [(len(x), x.context) for x in xs])
     for pair, constant, rows in zip(pairs, constants, consecutive(map(len, xs))):
-        table = mx.nd.concat(pair, constant[:, 2:], dim=1)
+        table = mx.nd.concat(pair, constant[:, -1:], dim=1)
         if not (counted := labels[as_slice(rows)] != store.options.ignore_index).all():
-            # Unlike a factor of 0, this also stops a NaN that a loss makes of an ignored row.
+            # Unlike a factor of 0, this also stops a NaN that a loss makes of an ignored label.
+            of_rows = counted.reshape(len(rows), -1).any(1)
+            counted = np.column_stack([counted, of_rows, of_rows])
             table = mx.nd.where(mx.nd.array(counted, table.context), table, constant)
         tables.append(table)
     return tables
+
+
+def score_columns(table: Any) -> list[Any]:
+    """The targets, `others` and `highest`."""
+    if table.shape[1] == 3:
+        return table.split(3, axis=1, squeeze_axis=True)
+    return [table.slice_axis(1, *columns) for columns in ((0, -2), (-2, -1), (-1, None))]
 
 
 def shaped(

@@ -63,6 +63,7 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         use_bias: bool = False,
         normalize_embeddings: bool = True,
         sample_rate: float = 1.0,
+        gradient_samples: int | None = None,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
         sub_centers: int = 1,
@@ -79,13 +80,14 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         super().__init__(prefix=prefix)
         team = Processes.of(comm).named("ShardedSoftmaxHead()")
         make_options = partial(
-            Options,
+            Options.of_new_head,
             num_classes,
             in_units,
             margin=margin,
             bias=bool(use_bias),
             normalize_embeddings=normalize_embeddings,
             sample_rate=sample_rate,
+            gradient_samples=gradient_samples,
             ignore_index=ignore_index,
             label_smoothing=label_smoothing,
             engine=engine,
@@ -100,9 +102,10 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
             team, lambda: (make_options(), inputs.contexts_of(ctx))
         )
         team.require_same(options.shared_settings)
-        if options.engine != "triton" and options.compute_dtype == "bfloat16":
+        if options.engine != "triton" and options.compute_dtype in ("bfloat16", "int8"):
             raise ValueError(
-                "compute_dtype='bfloat16' needs engine='triton': MXNet has no such product"
+                f"compute_dtype={options.compute_dtype!r} needs engine='triton': MXNet has no such "
+                "product"
             )
         self._store = ShardStore(options, self._contexts, self.prefix, team)
         self._store.placed = ctx is not None
@@ -148,29 +151,35 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         return losses if isinstance(embeddings, list | tuple) else losses[0]
 
     def scores(self, embeddings: Any, labels: Any) -> Any:
-        """A `RowScores` for each context: what a loss of your own needs, without the margin."""
+        """A `RowScores` for each context: what a loss of your own needs, without the margin.
+
+        The labels are (...) or (..., K).
+        """
         xs, tables = self._call(embeddings, labels, for_scores=True)
-        columns = [table.split(3, axis=1, squeeze_axis=True) for table in tables]
-        layout = [(x.shape[:-1], x.context) for x in xs]
-        fields = [attach.shaped([parts[k] for parts in columns], layout) for k in range(3)]
+        columns = [attach.score_columns(table) for table in tables]
+        given = labels if isinstance(labels, list | tuple) else [labels]
+        rows = [(x.shape[:-1], x.context) for x in xs]
+        layouts = ([(y.shape, x.context) for x, y in zip(xs, given)], rows, rows)
+        fields = [attach.shaped([parts[k] for parts in columns], layouts[k]) for k in range(3)]
         scores = [RowScores(*parts) for parts in zip(*fields)]
         return scores if isinstance(embeddings, list | tuple) else scores[0]
 
     def _call(self, embeddings: Any, labels: Any, for_scores: bool) -> tuple[list[Any], list[Any]]:
-        """The checked embeddings, and (b,) losses or (b, 3) scores for those that have rows."""
+        """The checked embeddings, and (b,) losses or (b, K + 2) scores for those with rows."""
         store, options = self._usable_store(), self._options
         team = store.processes.named("the head's scores" if for_scores else "the head's call")
         ours = (self._contexts, options)
         xs = raise_on_all_ranks(team, lambda: inputs.embedding_parts(embeddings, *ours))
         with mx.autograd.pause():
-            mine = raise_on_all_ranks(team, lambda: inputs.host_labels(labels, xs, *ours))
+            read = partial(inputs.host_labels, labels, xs, *ours, several=for_scores)
+            mine = raise_on_all_ranks(team, read)
         everyone, exchange = store.whole_batch(mine, xs, team)
         if not len(everyone):
             return xs, []
         flat = self._rows(xs)
         recording, training = mx.autograd.is_recording(), mx.autograd.is_training()
         with mx.autograd.pause():
-            settings = self._settings(self._dtype(xs), recording, training, for_scores)
+            settings = self._settings(self._dtype(xs, training), recording, training, for_scores)
             rows = exchange.ops.widen(store.to_engine(flat, (self.in_units,)))
             shards, whole = store.shards(), exchange.share(rows)
             batches = [(x, shard.ops.index(everyone)) for x, shard in zip(whole, shards)]
@@ -294,11 +303,11 @@ class ShardedSoftmaxHead(HeadArguments, mx.gluon.Block):
         xs = [x if x.ndim == 2 else mx.nd.reshape(x, (-1, self.in_units)) for x in xs if x.size]
         return xs if len({x.dtype for x in xs}) == 1 else [x.astype("float32") for x in xs]
 
-    def _dtype(self, xs: list[Any]) -> str:
+    def _dtype(self, xs: list[Any], training: bool) -> str:
         # MXNet's float16 products have no float32 result, so its own operators use float32.
         if self.engine == "native":
             return "float32"
-        return self._options.product_dtype(dtype_name(xs[0].dtype))
+        return self._options.product_dtype(dtype_name(xs[0].dtype), training)
 
     def _margin_state(self) -> Any:
         state = self._options.margin_state

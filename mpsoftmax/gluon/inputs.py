@@ -60,19 +60,24 @@ def embedding_parts(value: Any, contexts: Sequence[mx.Context], options: Options
 
 
 def host_labels(
-    value: Any, embeddings: list[Any], contexts: Sequence[mx.Context], options: Options
+    value: Any,
+    embeddings: list[Any],
+    contexts: Sequence[mx.Context],
+    options: Options,
+    several: bool = False,
 ) -> np.ndarray:
-    """The batch's checked int64 labels. Unless they are NumPy's, this waits for the devices."""
+    """Checked int64 labels, (b,) or (b, K). Unless they are NumPy's, this waits for the devices."""
     parts = per_device("labels", value, contexts, or_numpy=True)
-    for part, x in zip(parts, embeddings, strict=True):
-        checks.label_shape(part.shape, x.shape)
-    return host_classes(parts, options.labels)
+    counts = [checks.labels_per_row(y.shape, x.shape, several) for y, x in zip(parts, embeddings)]
+    if len(set(counts)) > 1:
+        raise ValueError(f"each context needs the same number of labels a row, not {counts}")
+    return host_classes(parts, options.labels, counts[0])
 
 
-def host_classes(parts: list[Any], classes: checks.Classes) -> np.ndarray:
-    parts = [part for part in parts if part.size]
+def host_classes(parts: list[Any], classes: checks.Classes, per_row: int = 1) -> np.ndarray:
+    parts, shape = [part for part in parts if part.size], (-1,) if per_row == 1 else (-1, per_row)
     if not parts:
-        return np.zeros(0, np.int64)
+        return np.zeros(0, np.int64).reshape(shape)
     names = {dtype_name(part.dtype) for part in parts}
     for name in names:
         checks.label_type(name, classes.number)
@@ -82,7 +87,7 @@ def host_classes(parts: list[Any], classes: checks.Classes) -> np.ndarray:
         values = np.concatenate(hosts, axis=None, dtype=wide)
     else:
         values = _joined_on_host(parts, wide if len(names) > 1 else None).astype(wide)
-    classes.check(values)
+    classes.check(values := values.reshape(shape))
     return values.astype(np.int64)
 
 

@@ -13,6 +13,7 @@ import psutil
 
 from mpsoftmax.core.ops import TINY_SQUARE, Array
 from mpsoftmax.core.partition import as_slice, blocks_of, classes_per_block
+from mpsoftmax.core.passes import FLOOR
 from mpsoftmax.gluon.compat import mx
 
 nd = mx.nd
@@ -118,11 +119,18 @@ class NDArrayOps(ElementwiseOps):
     def index(self, host: np.ndarray) -> np.ndarray:
         return host
 
+    def to_index(self, a: Array) -> np.ndarray:
+        return a.asnumpy().astype(np.int64)
+
     def floats(self, index: np.ndarray) -> Array:
         return self._from_host(index, "float32")
 
     def integers(self, host: np.ndarray) -> Array:
         return self._from_host(host, "int32")
+
+    def sort(self, a: Array) -> tuple[Array, Array]:
+        values, order = nd.topk(a, k=len(a), ret_typ="both", is_ascend=True, dtype="int32")
+        return values, order
 
     @staticmethod
     def compile_kernel(source: str, name: str, signature: str) -> Any:
@@ -156,6 +164,9 @@ class NDArrayOps(ElementwiseOps):
     def columns(self, vectors: Sequence[Array]) -> Array:
         return nd.stack(*vectors, axis=1)
 
+    def beside(self, arrays: Sequence[Array]) -> Array:
+        return arrays[0] if len(arrays) == 1 else nd.concat(*arrays, dim=1)
+
     def split_columns(self, a: Array) -> list[Array]:
         return nd.split(a, num_outputs=a.shape[-1], axis=a.ndim - 1, squeeze_axis=True)
 
@@ -177,6 +188,26 @@ class NDArrayOps(ElementwiseOps):
     def best_of(self, a: Array) -> tuple[Array, Array]:
         centers = nd.arange(a.shape[1], ctx=self.ctx).reshape((1, -1, 1))
         return nd.max(a, axis=1), nd.argmax(a, axis=1, keepdims=True) == centers
+
+    def winners(self, a: Array, groups: int, first: int) -> Array:
+        members = nd.argmax(a.reshape((-1, groups, a.shape[1])), axis=0)
+        firsts = self.integers(np.arange(first, first + groups)[:, None])
+        return nd.broadcast_add((members * groups).astype("int32"), firsts)
+
+    def draw(self, log_weights: Array, choices: Array, points: Array) -> tuple[Array, Array]:
+        top = nd.maximum(nd.max(log_weights, axis=1), FLOOR)
+        weights = nd.exp(log_weights - top.reshape((-1, 1)))
+        sums, size = nd.cumsum(weights, axis=1), weights.shape[1]
+        points, rows = points * sums[:, -1:], self.floats(np.indices(points.shape)[0])
+
+        def at(table: Array, places: Array) -> Array:
+            return nd.gather_nd(table, nd.stack(rows, nd.minimum(places, size - 1)))
+
+        # MXNet has no search, so this bisects.
+        below = nd.zeros_like(points)
+        for step in (2**bit for bit in reversed(range(size.bit_length()))):
+            below = below + (at(sums, below + (step - 1)) < points) * step
+        return nd.maximum(nd.log(nd.sum(weights, axis=1)) + top, FLOOR), at(choices, below)
 
     def _ones_of(self, size: int) -> Array:
         if self._ones is None or len(self._ones) < size:
@@ -261,6 +292,17 @@ class NDArrayOps(ElementwiseOps):
             sums = self.take(values, left) + self.take(values, left + repeats[left])
             rows, values = rows[left], self.scale_rows(sums, self.floats(0.5 + repeats[left] / 2))
         self.put(out, rows, self.take(out, rows) + values)
+
+    def add_picked_rows(
+        self, out: Array, rows: np.ndarray, a: Array, picks: np.ndarray, factors: Array
+    ) -> None:
+        places = np.flatnonzero((rows >= 0) & (rows < len(out)))
+        if len(places):
+            places = places[np.argsort(rows[places], kind="stable")]
+            starts = np.searchsorted(rows[places], np.arange(len(out) + 1))
+            indices = (self._from_host(part, "int64") for part in (picks[places], starts))
+            parts, shape = (self.take(factors, places), *indices), (len(out), len(a))
+            out += nd.dot(nd.sparse.csr_matrix(parts, shape, self.ctx), a)
 
     def hide(self, logits: Array, rows: np.ndarray) -> None:
         columns = np.flatnonzero((rows >= 0) & (rows < len(logits)))

@@ -133,6 +133,7 @@ class ShardStore:
             "autograd.is_recording()": recording,
             "autograd.is_training()": mx.autograd.is_training(),
             "the head's grad_req": recording and self.grad_req(),
+            "the number of labels a row": math.prod(classes.shape[1:]),
             **{name: getattr(self.options, name) for name in ASSIGNABLE},
         })  # fmt: skip
         for part, ctx in zip(parts if recording else (), self.contexts):

@@ -81,6 +81,7 @@ class SymbolForm:
         lacking = {
             **dict.fromkeys(options.nonlinear_options.values(), True),
             f"sample_rate={options.sample_rate}": options.sample_rate < 1,
+            "gradient_samples": options.gradient_samples is not None,
             type(margin).__name__: margin is not None and (margin._reads_lengths or margin._state),
             f"engine={options.engine!r}": options.engine in ("cuda", "triton"),
         }

@@ -112,7 +112,7 @@ def _look_up(
     classes, good = everyone.on_device()
     later = unstored and device_checks.reading_waits(tokens)
     check = None if later else device_checks.DeviceCheck(everyone.table, everyone.test)
-    vectors, (rows,) = look_up([shard], exchange, [classes], padding)
+    vectors, (rows,) = look_up([shard], exchange, [classes[:, 0]], padding)
     if check is None:
         head.later_checks.add_to_step(everyone.table, everyone.test)
     else:

@@ -67,6 +67,7 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         bias: bool = False,
         normalize_embeddings: bool = True,
         sample_rate: float = 1.0,
+        gradient_samples: int | None = None,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
         sub_centers: int = 1,
@@ -85,13 +86,14 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
         super().__init__()
         ranks = ranks_of(process_group).named("ShardedSoftmaxHead()")
         checked = partial(
-            Options,
+            Options.of_new_head,
             num_classes=num_classes,
             width=in_features,
             margin=margin,
             bias=bool(bias),
             normalize_embeddings=normalize_embeddings,
             sample_rate=sample_rate,
+            gradient_samples=gradient_samples,
             ignore_index=ignore_index,
             label_smoothing=label_smoothing,
             sub_centers=sub_centers,
@@ -198,15 +200,18 @@ class ShardedSoftmaxHead(HeadArguments, torch.nn.Module):
     def scores(self, embeddings: Tensor, labels: Tensor) -> RowScores:
         """What a loss of your own needs for this rank's rows, without the margin.
 
-        As with `reduction="none"`, the objective is the mean over the ranks of what each calls
-        `backward` on.
+        The labels are (...) or (..., K). As with `reduction="none"`, the objective is the mean
+        over the ranks of what each calls `backward` on.
         """
         table = self._caller.call(embeddings, labels, "none", for_scores=True)
+        target, others, highest = table.split([table.shape[1] - 2, 1, 1], 1)
         if self.ignore_index is not None:
-            # Unlike a factor of 0, this also stops a NaN that a loss makes of an ignored row.
-            table = table.where(labels.reshape(-1, 1) != self.ignore_index, table.detach())
-        target, others, highest = table.reshape(*embeddings.shape[:-1], 3).unbind(-1)
-        return RowScores(target, others, highest.detach())
+            # Unlike a factor of 0, this also stops a NaN that a loss makes of an ignored label.
+            counted = labels.reshape(target.shape) != self.ignore_index
+            target = target.where(counted, target.detach())
+            others = others.where(counted.any(1, keepdim=True), others.detach())
+        others, highest = (a.reshape(embeddings.shape[:-1]) for a in (others, highest.detach()))
+        return RowScores(target.reshape(labels.shape), others, highest)
 
     @torch.compiler.disable
     def predict(

@@ -1,4 +1,7 @@
-"""Compiles the forward kernel for a card that is not here, and prints its shared memory in bytes.
+"""Compiles the kernels that some steps launch for a card that is not here, and runs none of them.
+
+Triton's interpreter accepts much that its compiler refuses. This prints each kernel's name and its
+shared memory in bytes.
 
 python -m tests.engines.compile_worker CAPABILITY
 """
@@ -8,34 +11,68 @@ import sys
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
 
-from mpsoftmax.engines.triton import exponentials
+from mpsoftmax.engines import choice
+from mpsoftmax.engines.tensor_ops import TensorOps
+from mpsoftmax.engines.triton import scan_tiles
+from mpsoftmax.torch import ArcFace, ShardAdamW, ShardedSoftmaxHead, ShardSGD
+
+DRAWS = {"gradient_samples": 2}
+# For every card: one step for each tiling.
+STEPS = [{}, {"compute_dtype": "float32"}, {"sub_centers": 2}, DRAWS | {"compute_dtype": "int8"}]
+MORE_STEPS = [
+    DRAWS | {"weight_dtype": "bfloat16", "optimizer": ShardAdamW},
+    DRAWS | {"margin": None, "bias": True, "softcap": 30, "labels": 3},
+]
 
 
-def shared_bytes(capability, dtype, element, centers=1):
+class AbsentCard:
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def only_compile(capability, names=None):
+    """From here on a launch compiles its kernel, if it has one of these names."""
+    run, empty = JITFunction.run, TensorOps.empty
+
+    def compile_kernel(kernel, *arguments, warmup, **options):
+        if names is None or kernel.__name__ in names:
+            shared = run(kernel, *arguments, warmup=True, **options).metadata.shared
+            print(kernel.__name__, shared)
+
+    triton.runtime.driver.set_active(AbsentCard(capability))
+    JITFunction.run, choice.triton_obstacle = compile_kernel, lambda device: None
     torch.cuda.get_device_capability = lambda _: divmod(capability, 10)
-    hopper = exponentials.has_hopper_features(torch.device("cuda"))
-    tiling = exponentials.choose_tiling(dtype, hopper, centers)
-    rows, classes, depth, warps, stages, descriptors, _ = tiling
-    tiles = {"x": [rows, depth], "weight": [classes, depth], "out": [classes // 2, rows]}
-    types = {
-        **{
-            name: f"tensordesc<{element}{tile}>" if descriptors else f"*{element}"
-            for name, tile in tiles.items()
-        },
-        "arrays": exponentials._Arrays(*["*fp32"] * 6, "*i64", "*fp32", "fp32"),
-        **dict.fromkeys(("batch", "count", "first_row", "out_stride"), "i32"),
-        "K": "constexpr",
-    }
-    constants = {"K": exponentials._Constants(tiling, 512, 512, 0.0, 64, centers)}
-    # Only aligned loads are pipelined, which is what takes shared memory.
-    aligned = {(i,): [["tt.divisibility", 16]] for i, t in enumerate(types.values()) if "*" in t}
-    source = ASTSource(exponentials._exponentials, types, constants, aligned)
-    options = {"num_warps": warps, "num_stages": stages}
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options).metadata.shared
+    hopper = scan_tiles.has_hopper_features(torch.device("cuda"))
+    scan_tiles.has_hopper_features = lambda _: hopper
+    # What no kernel has written must still do as an index.
+    TensorOps.empty = lambda *arguments: empty(*arguments).zero_()
+    torch.empty_like = torch.zeros_like
+
+
+def step(optimizer=ShardSGD, labels=1, **options):
+    """Two, since the second finds the operand that the first has left."""
+    options = {"margin": ArcFace(), "compute_dtype": "bfloat16"} | options
+    head = ShardedSoftmaxHead(256, 512, engine="triton", **options)
+    trainer = optimizer(head, lr=0.1)
+    for _ in range(2):
+        x, y = torch.ones(16, 512, requires_grad=True), torch.zeros(16, labels).long()
+        (head(x, y) if labels == 1 else head.scores(x, y).others.sum()).backward()
+        trainer.step()
 
 
 if __name__ == "__main__":
-    for names in (("bfloat16", "bf16"), ("float32", "fp32"), ("bfloat16", "bf16", 2)):
-        print(shared_bytes(int(sys.argv[1]), *names))
+    everything = sys.argv[1] == "90"
+    only_compile(int(sys.argv[1]), None if everything else ("_exponentials", "_candidates"))
+    for arguments in STEPS + MORE_STEPS * everything:
+        step(**arguments)

@@ -9,18 +9,16 @@ import pytest
 SHARED_KIB = {86: 99, 90: 227, 100: 227}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_KIB)
-def test_the_forward_kernel_fits_in_shared_memory(capability):
+def test_the_heads_kernels_compile_and_fit_in_shared_memory(capability):
     # In a process of its own, since this one may hold Triton's interpreter.
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.engines.compile_worker", str(capability)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
+        text=True,
     )
-    half, single, centers = map(int, printed.split())
-    assert (
-        0
-        < min(half, single, centers)
-        <= max(half, single, centers)
-        <= SHARED_KIB[capability] * 1024
-    )
+    names, sizes = zip(*map(str.split, printed.splitlines()))
+    assert {"_exponentials", "_candidates"} <= set(names)
+    assert 0 < max(map(int, sizes)) <= SHARED_KIB[capability] * 1024

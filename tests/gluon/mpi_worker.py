@@ -64,6 +64,17 @@ def lamb_with_a_bias_and_smoothing(place):
     return result
 
 
+def several_labels_with_draws(place):
+    model = place.model("sgd", SGD, gradient_samples=2)
+    x, y, sizes = place.part(*batch(0))
+    with mx.autograd.record():
+        scores = model.head.scores(model.embed(x, sizes), model.split(np.c_[y, y // 2], sizes))
+        losses = [part.others - part.target.mean(1) for part in scores]
+    mx.autograd.backward(losses)
+    model.trainer.step(BATCH)
+    return place.train(model, [1])
+
+
 def lars_with_adaface(place):
     return place.train(place.model("lars", SGD, margin=AdaFace(scale=8)), range(2))
 
@@ -150,6 +161,7 @@ SCENARIOS = [
     lamb_with_a_bias_and_smoothing,
     lars_with_adaface,
     sampled_adam,
+    several_labels_with_draws,
     a_process_without_rows,
     tied_embedding_with_accumulation,
     one_process_writes_its_weights_before_the_step,

@@ -21,6 +21,7 @@ OPTIONS = {
     "bias-smoothed-ignored": {"use_bias": True, "label_smoothing": 0.1, "ignore_index": -100},
     "sampled": {"margin": ArcFace(), "sample_rate": 0.2},
     "sampled-plain": {"sample_rate": 0.2},
+    "drawn": {"margin": ArcFace(), "gradient_samples": 2},
     "recomputed": {"margin": ArcFace(), "memory_budget": 0},
     "magface": {"margin": MagFace()},
     "curricular": {"margin": CurricularFace()},

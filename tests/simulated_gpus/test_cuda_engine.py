@@ -22,10 +22,13 @@ KERNELS = sorted(
 )
 
 
-@pytest.mark.parametrize("architecture", [70, 80])
+@pytest.mark.parametrize(
+    ("architecture", "more"),
+    [(70, {}), (80, {"centers": 2, "several_labels": True, "drawn": True})],
+)
 @pytest.mark.parametrize("name", KERNELS)
-def test_compiles_for_volta_and_ampere_with_no_header_and_no_atomics(name, architecture):
-    text = source(name, Constants("float16", 512, unit_rows=True, unit_embeddings=True))
+def test_compiles_for_volta_and_ampere_with_no_header_and_no_atomics(name, architecture, more):
+    text = source(name, Constants("float16", 512, unit_rows=True, unit_embeddings=True, **more))
     assert "#include" not in text and "atomic" not in text
     options = ["--std=c++14", f"--gpu-architecture=compute_{architecture}"]
     assert in_a_new_thread(mx.rtc.CudaModule, text, options).handle
@@ -77,16 +80,19 @@ def plain_step(ctx, shard, rows, optimizer="sgd", **options):
     return run
 
 
-@pytest.mark.parametrize("options", [{}, {"sample_rate": 0.1}], ids=str)
-def test_a_step_over_93_431_classes_runs_at_most_50_operators_per_gpu(options, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "products"), [({}, 3), ({"sample_rate": 0.1}, 3), ({"gradient_samples": 16}, 1)]
+)
+def test_a_step_over_93_431_classes_runs_at_most_50_operators_per_gpu(options, products, tmp_path):
     counts = count_operators(plain_step(gpus(8), 93_431 // 8, 128, **options), tmp_path)
-    assert counts["dot"] == 3 * 8 and counts["sgd_update"] == 8
+    assert counts["dot"] == products * 8 and counts["sgd_update"] == 8
     assert counts.total() <= 50 * 8
 
 
+@pytest.mark.parametrize("options", [{"sample_rate": 0.5}, {"gradient_samples": 4}], ids=str)
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-def test_the_sample_never_reaches_the_host(optimizer, monkeypatch):
-    run, sizes = plain_step(gpus(1), 5000, 4, optimizer, sample_rate=0.5), []
+def test_a_sample_or_draws_never_reach_the_host(optimizer, options, monkeypatch):
+    run, sizes = plain_step(gpus(1), 5000, 4, optimizer, **options), []
     download = mx.nd.NDArray.asnumpy
     monkeypatch.setattr(mx.nd.NDArray, "asnumpy", lambda a: sizes.append(a.size) or download(a))
     run()

@@ -56,6 +56,7 @@ class Evaluated(LightningModule):
     def validation_step(self, batch, batch_idx, dataloader_idx):
         head, (x, labels) = self.model.head, batch
         head.scores(ShardedEmbedding(head)(labels), labels)
+        head.scores(x, torch.stack([labels, labels], 1))
         head.label_rank(x, labels), head.predict(x, 3, exclude=labels[:, None])
         loss = head(self.model.trunk(x), labels, "none").mean()
         self.log("loss", loss, batch_size=len(x), sync_dist=True)

@@ -17,6 +17,7 @@ from mpsoftmax.torch import head as head_module
 from mpsoftmax.torch.distributed import collectives
 from mpsoftmax.torch.step import call, device_checks
 from tests import fake_graphs
+from tests.draws import record_draws
 from tests.ranking import RANKED, ranked
 from tests.reference import (
     MORE_SETTINGS,
@@ -25,8 +26,10 @@ from tests.reference import (
     assert_close,
     dense,
     dense_losses,
+    loss_of_several,
     make_problem,
     own_loss,
+    with_labels,
 )
 from tests.torch.harness import DEVICE, backward, make_head, on_device
 from tests.torch.ranks import be_patient
@@ -77,17 +80,20 @@ def trunk_and_head_equal_the_dense_model(engine, sizes, reduction, name, late):
         assert_close(problem.bias - head.get_bias(), exact[3].grad)
 
 
-def scores_equal_the_dense_model(engine, sizes):
-    options, mine = MORE_SETTINGS["centers-filtered"], my_rows(sizes)
+def scores_equal_the_dense_model(engine, sizes, labels=None, **arguments):
+    options, mine, loss = MORE_SETTINGS["centers-filtered"], my_rows(sizes), own_loss
     problem = make_problem(sum(sizes), 29, 16, **options)
-    head, expected = (
-        make_head(problem, engine=engine, **options),
-        dense(problem, loss=own_loss, **options),
-    )
+    if labels:
+        problem, loss = with_labels(problem, labels), loss_of_several
+    head = make_head(problem, engine=engine, **options, **arguments)
     optimizer = ShardSGD(head, lr=len(sizes))
     own = problem._replace(x=problem.x[mine], y=problem.y[mine], upstream=problem.upstream[mine])
-    losses, x_gradient = backward(head, own, own_loss)
+    with pytest.MonkeyPatch.context() as patch:
+        calls, everyones = record_draws(patch.setattr), [None] * len(sizes)
+        losses, x_gradient = backward(head, own, loss)
     optimizer.step()
+    dist.all_gather_object(everyones, calls[0] and calls[0][0])
+    expected = dense(problem, loss=loss, drawn=calls[0] and everyones, **options)
     if len(losses):
         assert_close(losses, expected.losses[mine])
         assert_close(x_gradient, expected.x[mine])
@@ -218,6 +224,8 @@ def bad_input_on_one_rank_raises_on_all(engine):
     if dist.get_world_size() > 1:
         with pytest.raises(ValueError, match="call the head differently"):
             head(x, y, "sum" if last else "none")
+        with pytest.raises(ValueError, match="number of labels a row"):
+            head.scores(x, y[:, None].expand(-1, 2 + last))
         even = ShardedSoftmaxHead(24, 16).to(DEVICE)
         with pytest.raises(ValueError, match="outside DistributedDataParallel"):
             DistributedDataParallel(even)(x, y % 24)
@@ -249,6 +257,7 @@ def main(rank, size, backend, engine, folder):
                     engine, sizes, reduction, name, (late + number) % 2
                 )
     scores_equal_the_dense_model(engine, unequal)
+    scores_equal_the_dense_model(engine, unequal, labels=3, gradient_samples=2, fixed_batch=True)
     a_fixed_batch_needs_no_word_between_the_hosts(engine, equal if size < 3 else unequal)
     steps_replay_as_graphs_between_the_collectives(engine, equal, "sum", fixed=True)
     steps_replay_as_graphs_between_the_collectives(engine, unequal, "sum", fixed=False)
@@ -257,7 +266,7 @@ def main(rank, size, backend, engine, folder):
         arguments_are_compared(engine)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharded_call, "FEW_PROCESSES", 0)
-        scores_equal_the_dense_model(engine, unequal)
+        scores_equal_the_dense_model(engine, unequal, labels=2)
         for name in ("magface", "centers-curricular"):
             trunk_and_head_equal_the_dense_model(engine, unequal, "mean", name, True)
     with pytest.MonkeyPatch.context() as patch:

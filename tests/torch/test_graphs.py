@@ -6,7 +6,14 @@ import torch
 from mpsoftmax.torch import ShardAdamW, ShardSGD, clip_grad_norm_
 from mpsoftmax.torch.step import graphs
 from tests import fake_graphs
-from tests.reference import MORE_SETTINGS, SETTINGS, assert_close, make_problem, own_loss
+from tests.reference import (
+    MORE_SETTINGS,
+    SETTINGS,
+    assert_close,
+    loss_of_several,
+    make_problem,
+    own_loss,
+)
 from tests.torch.harness import DEVICE, ENGINES, make_head, on_device
 
 # Without a GPU, the graphs are `fake_graphs`, which cannot hold Triton's kernels.
@@ -15,6 +22,9 @@ LOSSES = {
     "mean": lambda head, x, y: head(x, y),
     "rows": lambda head, x, y: (head(x, y, "none") * x[:, 0].detach()).sum(),
     "scores": lambda head, x, y: own_loss(*head.scores(x, y)[:2]).mean(),
+    "several": lambda head, x, y: loss_of_several(
+        *head.scores(x, torch.stack([y, y // 2], 1))[:2]
+    ).mean(),
 }
 
 
@@ -61,18 +71,19 @@ def assert_same_bits_without_graphs(run, replayed, monkeypatch):
 
 @pytest.mark.parametrize("engine", REPLAYING_ENGINES)
 @pytest.mark.parametrize(
-    ("name", "kind", "sample_rate", "loss"),
+    ("name", "kind", "options", "loss"),
     [
-        ("arcface", ShardSGD, 1.0, "mean"),
-        ("arcface", ShardSGD, 1.0, "scores"),
-        ("adaface", ShardAdamW, 0.2, "mean"),
-        ("bias-smoothed-ignored", ShardSGD, 0.02, "mean"),
-        ("bias-smoothed-ignored", ShardSGD, 1.0, "rows"),
+        ("arcface", ShardSGD, {}, "mean"),
+        ("arcface", ShardSGD, {}, "scores"),
+        ("adaface", ShardAdamW, {"sample_rate": 0.2}, "mean"),
+        ("bias-smoothed-ignored", ShardSGD, {"sample_rate": 0.02}, "mean"),
+        ("bias-smoothed-ignored", ShardSGD, {}, "rows"),
+        ("arcface", ShardSGD, {"gradient_samples": 3}, "several"),
     ],
 )
-def test_graphs_give_the_same_bits(name, kind, sample_rate, loss, engine, replays, monkeypatch):
+def test_graphs_give_the_same_bits(name, kind, options, loss, engine, replays, monkeypatch):
     def run():
-        return train(name, kind, LOSSES[loss], sample_rate=sample_rate, engine=engine)
+        return train(name, kind, LOSSES[loss], engine=engine, **options)
 
     replayed = run()
     # Both passes and the step, for each of two batch sizes.

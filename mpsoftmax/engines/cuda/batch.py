@@ -14,7 +14,7 @@ from mpsoftmax.core.sampling import Sample, local_rows
 from mpsoftmax.engines.cuda.launch import Constants, KernelOps, Launcher, thread_each, warp_each
 
 
-class Drawn(NamedTuple):
+class SampleWeight(NamedTuple):
     """`Sample.log_weights`, which is 0 before one place of the sample and constant from there."""
 
     first: int
@@ -31,7 +31,7 @@ class KernelBatch(NamedTuple):
     report: Array  # (B, 3 or 4) the shard's report without smoothing, which the scan completes
     label_lists: Array  # (6, B) int32: `Labels` in common.cuh
     sample: Array  # the sampled rows as int32, or None
-    drawn: Drawn | None = None
+    sample_weight: SampleWeight | None = None
 
     @property
     def owned(self) -> Array:
@@ -44,6 +44,10 @@ class KernelBatch(NamedTuple):
 
 def batch_of(forward: ForwardPass) -> KernelBatch:
     return cast(KernelBatch, forward.batch)
+
+
+def labelled_of(forward: ForwardPass) -> KernelBatch:
+    return cast(KernelBatch, forward.labelled)
 
 
 class DeviceSample(Sample):
@@ -64,13 +68,13 @@ def prepare_batch(
     ops, constants, (size, width) = launch.ops, Constants.of(forward), embeddings.shape
     rows = local_rows(ops, labels, forward.classes, forward.options.ignore_index)
     lists, positive_count = _label_lists(rows, sampled=key is not None)
-    label_lists, sample, drawn = ops.integers(lists), None, None
+    label_lists, sample, weight = ops.integers(lists), None, None
     if key is not None:
         chosen = _draw_sample(launch, forward, label_lists, positive_count, key)
         sample = DeviceSample(ops, chosen, (lists[1] * constants.centers).clip(-1))
         if forward.options.weighs_samples:
             pool, wanted = len(forward.classes) - positive_count, len(chosen) - positive_count
-            drawn = Drawn(positive_count, math.log(pool / wanted) if wanted else 0.0)
+            weight = SampleWeight(positive_count, math.log(pool / wanted) if wanted else 0.0)
     report_columns = 3 + forward.finds_highest
     outputs = (
         ops.empty((size, width)),
@@ -82,7 +86,7 @@ def prepare_batch(
     inputs = (ops.widen(embeddings), forward.weight, forward.bias, label_lists)
     numbers = (size, report_columns, forward.options.scale)
     launch("prepare_batch", constants, warp_each(size), *inputs, *outputs, *numbers)
-    return KernelBatch(*outputs, label_lists, sample and sample.device_rows, drawn), sample
+    return KernelBatch(*outputs, label_lists, sample and sample.device_rows, weight), sample
 
 
 def _label_lists(rows: np.ndarray, *, sampled: bool) -> tuple[np.ndarray, int]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mpsoftmax.core.draws import Draws
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import ITEM_BYTES
 from mpsoftmax.core.partition import blocks_of
 from mpsoftmax.core.passes import ForwardPass
-from mpsoftmax.engines.cuda.batch import Drawn, batch_of
+from mpsoftmax.engines.cuda.batch import SampleWeight, batch_of, labelled_of
 from mpsoftmax.engines.cuda.launch import (
     WARP,
     Constants,
@@ -85,16 +87,34 @@ class BlockWork:
         self, forward: ForwardPass, block: range, rows: ClassRows, out: Array = None
     ) -> tuple[Array, Array]:
         """The (B, padded classes) exponentials, and the (B, 2) scores that they are relative to."""
-        batch, count = batch_of(forward), padded(forward, block)
+        weight = batch_of(forward).sample_weight
+        constants = Constants.of(forward)._replace(weighted=weight is not None)
+        numbers = weight or SampleWeight(0, 0.0)
+        return self._scan("exponentials", constants, forward, block, rows, out, numbers=numbers)
+
+    def draw(self, forward: ForwardPass, block: range, rows: ClassRows, draws: Draws) -> Array:
+        """Take the block into `draws`, and return its (B, 2) scores."""
+        report, (size, count) = batch_of(forward).report, draws.rows.shape
+        # Each batch row takes two random numbers, which no other block or shard takes.
+        first_row = forward.classes.start * forward.options.sub_centers + block.start
+        counter = int(forward.draw_key[0]) + 2 * size * first_row
+        more = (None, (report, draws.rows, draws.weights), (report.shape[1], count, counter))
+        return self._scan("draw_classes", Constants.of(forward), forward, block, rows, *more)[1]
+
+    def _scan(
+        self, kernel: str, constants: Constants, forward: ForwardPass, block: range,
+        rows: ClassRows, out: Array = None, arrays: Sequence[Any] = (), numbers: Sequence[Any] = (),
+    ) -> tuple[Array, Array]:  # fmt: skip
+        """The block's product, and a kernel that reads it through logits.cuh."""
+        batch, count, labels = batch_of(forward), padded(forward, block), forward.labels_per_row
         size = len(batch.x)
         if out is None:
             out = self.buffer("exponentials", (size, count), forward.dtype)
         self.ops.matmul(batch.operand, rows.operand, out, flip="b")
         scores = self.ops.empty((size, 2))
         grid = Grid(size, min(ROW_THREADS, round_up(math.ceil(count / 32), WARP)))
-        arrays = (out, rows.biases, forward.curriculum, batch.label_lists, scores)
-        numbers = (block.start, len(block), count, logit_function(forward)[1])
-        constants = Constants.of(forward)._replace(weighted=batch.drawn is not None)
-        drawn = batch.drawn or Drawn(0, 0.0)
-        self.launch("exponentials", constants, grid, *arrays, *numbers, *drawn)
+        inputs = (out, rows.biases, forward.curriculum, labelled_of(forward).label_lists, scores)
+        sizes = (labels, block.start, len(block), count, logit_function(forward)[1])
+        constants = constants._replace(several_labels=labels > 1)
+        self.launch(kernel, constants, grid, *inputs, *arrays, *sizes, *numbers)
         return out, scores

@@ -7,16 +7,18 @@ as (B, classes) and scaled to a fixed sum, which bounds each product that reads 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from mpsoftmax.core.budget import MemoryBudget
+from mpsoftmax.core.draws import Draws
 from mpsoftmax.core.engine import BlockGradients, BlockLogits, FusedMargin, Update
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, Sums
-from mpsoftmax.engines.cuda.batch import batch_of, prepare_batch
+from mpsoftmax.engines.cuda.batch import KernelBatch, batch_of, labelled_of, prepare_batch
 from mpsoftmax.engines.cuda.blocks import BlockWork, cut_into_blocks, padded
 from mpsoftmax.engines.cuda.gradient import PassGradient, SGDStep
 from mpsoftmax.engines.cuda.launch import Constants, KernelOps, Launcher, thread_each, warp_each
@@ -41,7 +43,14 @@ class CudaEngine:
     def prepare(
         self, forward: ForwardPass, embeddings: Array, labels: np.ndarray, key: int | None
     ) -> None:
-        batch, forward.sample = prepare_batch(self._launch, forward, embeddings, labels, key)
+        prepare = partial(prepare_batch, self._launch, forward)
+        if labels.ndim == 1:
+            batch, forward.sample = prepare(embeddings, labels, key)
+        else:
+            repeated = self._ops.take(embeddings, np.arange(labels.size) // labels.shape[1])
+            pairs, forward.sample = prepare(repeated, labels.reshape(-1), key)
+            forward.pairs, batch = cast(Any, pairs), prepare(embeddings, labels[:, 0], None)[0]
+            batch = batch._replace(sample=pairs.sample, sample_weight=pairs.sample_weight)
         rows = len(forward.weight if batch.sample is None else batch.sample)
         forward.batch = cast(Any, batch)
         forward.blocks = cut_into_blocks(rows, len(labels), Constants.of(forward))
@@ -52,20 +61,29 @@ class CudaEngine:
         size, sums.report = len(batch.x), batch.report
         if sums.for_embeddings:
             sums.weighted_rows = ops.empty(batch.x.shape)
+        if forward.draw_key is not None:
+            shape = (size, forward.options.gradient_samples or 0)
+            forward.draws = Draws(ops.empty(shape, "int32"), ops.empty(shape), log_total=None)
         for block in forward.blocks:
             work.next_block()
-            rows, room = work.class_rows(forward, block), self._room(forward, block, sums)
-            exponentials, forward.shifts[block] = work.exponentials(forward, block, rows, room)
-            product = None
-            if sums.for_embeddings:
-                product = work.buffer("batch", batch.operand.shape, forward.dtype)
-                ops.matmul(exponentials, rows.operand, product)
+            rows, product = work.class_rows(forward, block), None
+            if forward.draws is not None:
+                forward.shifts[block] = work.draw(forward, block, rows, forward.draws)
+            else:
+                room = self._room(forward, block, sums)
+                exponentials, forward.shifts[block] = work.exponentials(forward, block, rows, room)
+                if sums.for_embeddings:
+                    product = work.buffer("batch", batch.operand.shape, forward.dtype)
+                    ops.matmul(exponentials, rows.operand, product)
             arrays = (forward.shifts[block], product, sums.report, sums.weighted_rows)
-            numbers = (*batch.report.shape, sums.for_embeddings, block.start == 0)
+            numbers = (*batch.report.shape, product is not None, block.start == 0)
             self._launch("merge_block", constants, warp_each(size), *arrays, *numbers)
             if constants.smoothing:
                 add_class_rows(ops, sums, forward, block, rows)
             yield
+        if (draws := forward.draws) is not None and sums.for_embeddings:
+            arrays = (forward.weight, draws.rows, draws.weights, sums.weighted_rows)
+            self._launch("sum_drawn", constants, warp_each(size), *arrays, *draws.rows.shape)
         if constants.smoothing:
             sums.report = full_report(ops, sums, forward)
 
@@ -87,10 +105,21 @@ class CudaEngine:
         return fused_loss(self._launch, reports, margin, scale)
 
     def embedding_gradient(self, forward: ForwardPass, sums: Sums, slopes: Array) -> Array:
-        batch, constants = batch_of(forward), Constants.of(forward)
-        size, gradient = len(batch.x), self._ops.empty(batch.x.shape)
+        return self._gradient_of(batch_of(forward), forward, sums, forward.others, slopes)
+
+    def pair_gradients(self, forward: ForwardPass, slopes: Array) -> Array:
+        pairs, zeros = labelled_of(forward), self._ops.full(slopes.shape, 0)
+        # The mean of the other classes has no slope here, so any finite rows can stand for it.
+        sums = Sums(True, False, weighted_rows=pairs.x)
+        return self._gradient_of(pairs, forward, sums, zeros, self._ops.columns([slopes, zeros]))
+
+    def _gradient_of(
+        self, batch: KernelBatch, forward: ForwardPass, sums: Sums, others: Array, slopes: Array
+    ) -> Array:
+        constants, size = Constants.of(forward), len(batch.x)
         row_sum = sums.rows if constants.smoothing else None
-        scores = (sums.weighted_rows, row_sum, batch.report, forward.others, slopes)
+        gradient = self._ops.empty(batch.x.shape)
+        scores = (sums.weighted_rows, row_sum, batch.report, others, slopes)
         arrays = (*scores, forward.weight, batch.label_lists, batch.x, batch.x_factors, gradient)
         numbers = (*batch.report.shape, forward.options.scale)
         self._launch("embedding_gradient", constants, warp_each(size), *arrays, *numbers)

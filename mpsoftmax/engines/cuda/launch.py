@@ -34,6 +34,9 @@ class KernelOps(Ops, Protocol):
     def integers(self, host: np.ndarray) -> Array:
         """An int32 array on the device."""
 
+    def sort(self, a: Array) -> tuple[Array, Array]:
+        """An int32 vector in ascending order, and each element's int32 place in `a`."""
+
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
@@ -61,6 +64,8 @@ class Constants(NamedTuple):
     logit_function: int = 0  # see `logit_function`
     centers: int = 1
     weighted: bool = False  # whether a sample's drawn classes stand for those left out
+    several_labels: bool = False  # whether a row of logits hides more than one
+    drawn: bool = False  # whether a gradient comes from draws, and has no product
     of_bias: bool = False  # whether a gradient kernel works on the bias, or on the weight
 
     @classmethod

@@ -6,21 +6,43 @@ import triton
 import triton.language as tl
 
 from mpsoftmax.core.passes import LARGEST_EXPONENT
+from mpsoftmax.engines.triton.class_rows import as_int8
 from mpsoftmax.engines.triton.whole_rows import inverse_norms, row_tile
 
 _LARGEST_EXPONENT = tl.constexpr(LARGEST_EXPONENT)
 
 
 @triton.jit
-def _target_vectors(
+def class_vectors(
     weight: tl.tensor, target: tl.tensor, NORMALIZE: tl.constexpr, TILING: tl.constexpr
 ) -> tl.tensor:
+    """These rows of the weight in float32, and zeros for a negative one."""
     columns = tl.arange(0, TILING.columns)[None, :]
     inside = (target >= 0) & (columns < TILING.width)
     vectors = tl.load(weight + target * TILING.width + columns, inside, 0.0).to(tl.float32)
     if NORMALIZE:
         vectors *= inverse_norms(vectors)
     return vectors
+
+
+@triton.jit
+def closest_center(
+    x: tl.tensor,
+    weight: tl.tensor,
+    target: tl.tensor,
+    NORMALIZE: tl.constexpr,
+    CENTERS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The logit of the class whose first row is `target`, and which of its rows gives that."""
+    logit = tl.sum(x * class_vectors(weight, target, NORMALIZE, TILING), 1)[:, None]
+    closest = tl.zeros_like(target)
+    for center in tl.static_range(1, CENTERS):
+        row = tl.where(target >= 0, target + center, -1)
+        other = tl.sum(x * class_vectors(weight, row, NORMALIZE, TILING), 1)[:, None]
+        closest = tl.where(other > logit, center, closest)
+        logit = tl.maximum(logit, other, tl.PropagateNan.ALL)
+    return logit, closest
 
 
 @triton.jit(do_not_specialize=["first_class", "classes", "ignored", "count"])
@@ -48,22 +70,18 @@ def prepare(
         tl.store(out.x_factors + rows, factor, real)
     x *= factor
     tl.store(out.x + rows * TILING.width + columns, x, inside)
-    tl.store(out.operand + rows * operand_stride + columns, x, inside)
+    operand = x
+    if out.operand_scales is not None:
+        operand, scales = as_int8(x)
+        tl.store(out.operand_scales + rows, scales, real)
+    tl.store(out.operand + rows * operand_stride + columns, operand, inside)
 
     label = tl.load(labels + rows * label_stride, real, -1)
     target = label - first_class
     owned = (target >= 0) & (target < classes) & (label != ignored)
     target = tl.where(owned, target * CENTERS, -1)
-    logit = tl.sum(x * _target_vectors(weight, target, NORMALIZE, TILING), 1)[:, None]
+    logit, closest = closest_center(x, weight, target, NORMALIZE, CENTERS, TILING)
     if CENTERS > 1:
-        closest = tl.zeros_like(target)
-        for center in tl.static_range(1, CENTERS):
-            vectors = _target_vectors(
-                weight, tl.where(owned, target + center, -1), NORMALIZE, TILING
-            )
-            other = tl.sum(x * vectors, 1)[:, None]
-            closest = tl.where(other > logit, center, closest)
-            logit = tl.maximum(logit, other, tl.PropagateNan.ALL)
         tl.store(out.centers + rows, closest, real)
     if bias is not None:
         logit += tl.load(bias + target, owned, 0.0)
@@ -111,10 +129,13 @@ def embedding_gradient(
     target = tl.load(batch.label_rows + rows, real, -1)
     if batch.centers is not None:
         target += tl.load(batch.centers + rows, real, 0)
-    vectors = _target_vectors(weight, target, NORMALIZE, TILING)
-    factor = _softmax_factor(softmax, rows, real) * tl.load(slopes + 1, real, 0.0)
-    gradient = tl.load(weighted_rows + at, inside, 0.0) * factor
-    gradient += vectors * tl.load(slopes, real, 0.0)
+    vectors = class_vectors(weight, target, NORMALIZE, TILING)
+    if weighted_rows is None:
+        gradient = vectors * tl.load(slopes, real, 0.0)
+    else:
+        factor = _softmax_factor(softmax, rows, real) * tl.load(slopes + 1, real, 0.0)
+        gradient = tl.load(weighted_rows + at, inside, 0.0) * factor
+        gradient += vectors * tl.load(slopes, real, 0.0)
     if row_sum is not None:
         every_row = tl.load(row_sum + columns, columns < TILING.width, 0.0)
         gradient += every_row * tl.load(slopes + 2, real, 0.0)
@@ -147,21 +168,26 @@ def weighted_embeddings(
 
 
 @triton.jit(do_not_specialize=["count"])
-def sum_targets(arrays: tl.tuple, count: tl.tensor, TILING: tl.constexpr) -> None:
-    """Add up `x * slopes` for each class, in order and without atomics, given the sorted targets.
+def sum_terms(
+    arrays: tl.tuple, BY_ROW: tl.constexpr, count: tl.tensor, TILING: tl.constexpr
+) -> None:
+    """Add up `x[picks] * slopes` for each of the sorted `targets`, in order and without atomics.
 
-    The sum goes to the class's first place in that order, and the place to `sum_places`.
+    The sum goes to its first place in that order, or to its row, and that place to `sum_places`.
     """
-    x, slopes, targets, order, sums, sum_places = arrays
+    x, picks, slopes, targets, order, sums, sum_places = arrays
     places, columns, real, _ = row_tile(count, TILING)
     target = tl.load(targets + places, real, -1)
     first = (target >= 0) & (target != tl.load(targets + places - 1, real & (places > 0), -1))
     total, member, adding = tl.zeros((TILING.rows, TILING.columns), tl.float32), places, first
     while tl.max(adding.to(tl.int32)) > 0:
-        row = tl.load(order + member, adding, 0)
+        term = tl.load(order + member, adding, 0)
+        row = term if picks is None else tl.load(picks + term, adding, 0)
         terms = tl.load(x + row * TILING.width + columns, adding & (columns < TILING.width), 0.0)
-        total += terms * tl.load(slopes + row, adding, 0.0)
+        total += terms * tl.load(slopes + term, adding, 0.0)
         member += 1
         adding &= tl.load(targets + member, adding & (member < count), -1) == target
+    if BY_ROW:
+        places = target.to(tl.int64)
     tl.store(sums + places * TILING.width + columns, total, first & (columns < TILING.width))
     tl.store(sum_places + target, places, first)

@@ -24,11 +24,27 @@ class ClassRows(NamedTuple):
 class GradientTerms(NamedTuple):
     """A row's gradient is its product, plus `target_sums[sum_places[row]]` and `smoothing`."""
 
-    product: Tensor
+    product: Tensor | None
     stride: int
     sum_places: Tensor
     target_sums: Tensor
     smoothing: Tensor | None
+
+
+class Operand(NamedTuple):
+    """Where rows of the products' operand go. For raw rows it is a column of inverse norms."""
+
+    matrix: Tensor | None = None
+    stride: int = 0
+    scales: Tensor | None = None  # of int8 rows
+
+
+@triton.jit
+def as_int8(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Whole numbers up to 127, and what to multiply each row by."""
+    # A maximum would lose a NaN.
+    scales = (tl.max(tl.abs(rows), 1) / 127 + tl.sum(rows, 1) * 0)[:, None]
+    return tl.floor(rows / tl.maximum(scales, 1e-30) + 0.5).to(tl.int8), scales
 
 
 @triton.jit
@@ -49,31 +65,30 @@ def locate(
 def operand(
     rows: tl.tuple, out: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """Gather, normalise and narrow in one pass. `out` is a matrix and its row stride.
-
-    For raw rows it is a column, and gets their inverse norms.
-    """
+    """Gather, normalise and narrow in one pass, to an `Operand` of the block's rows."""
     places, columns, at, real = locate(rows, first, count, TILING)
     w = tl.load(rows.weight + at, real & (columns < TILING.width), 0.0).to(tl.float32)
-    store_operand(w, rows, out[0] + places * out[1], columns, places < count, TILING)
+    store_operand(w, rows, out, (places, columns, places < count), TILING)
 
 
 @triton.jit
 def store_operand(
-    w: tl.tensor,
-    rows: tl.tuple,
-    out: tl.tensor,
-    columns: tl.tensor,
-    real: tl.tensor,
-    TILING: tl.constexpr,
+    w: tl.tensor, rows: tl.tuple, out: tl.tuple, tile: tl.tuple, TILING: tl.constexpr
 ) -> None:
-    """What the forward pass needs of the weights `w`, at the row pointers `out`."""
+    """What the forward pass needs of the weights `w`."""
+    places, columns, real = tile
     if rows.raw:
-        tl.store(out, inverse_norms(w), real)
+        tl.store(out.matrix + places * out.stride, inverse_norms(w), real)
     else:
         if rows.normalize:
             w *= inverse_norms(w)
-        tl.store(out + columns, w, real & (columns < TILING.width))
+        narrow = w
+        if out.scales is not None:
+            narrow, scales = as_int8(w)
+            tl.store(out.scales + places, scales, real)
+        tl.store(
+            out.matrix + places * out.stride + columns, narrow, real & (columns < TILING.width)
+        )
 
 
 @triton.jit
@@ -83,7 +98,11 @@ def gradient_of(
     """The gradient for the weights `w` of `locate`'s tile. It is 0 where they are not in use."""
     first, places, columns, real = tile
     inside = real & (columns < TILING.width)
-    product = tl.load(terms.product + places * terms.stride + columns, inside, 0.0).to(tl.float32)
+    if terms.product is None:
+        product = tl.zeros_like(w)
+    else:
+        at = terms.product + places * terms.stride + columns
+        product = tl.load(at, inside, 0.0).to(tl.float32)
     place = tl.load(terms.sum_places + first + places, real, -1).to(tl.int64)
     sums = terms.target_sums + place * TILING.width + columns
     extra = tl.load(sums, inside & (place >= 0), 0.0)
@@ -102,12 +121,17 @@ def gradient_of(
 
 @triton.jit(do_not_specialize=["first", "count"])
 def finish_gradient(
-    rows: tl.tuple, terms: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
+    rows: tl.tuple,
+    terms: tl.tuple,
+    first: tl.tensor,
+    ZERO_PRODUCT: tl.constexpr,
+    count: tl.tensor,
+    TILING: tl.constexpr,
 ) -> None:
     """Turn a float32 product into the gradient, in place. A sample's padding has none."""
     places, columns, at, real = locate(rows, first, count, TILING)
-    if not rows.normalize and terms.smoothing is None:
-        # Only the targets' rows change.
+    if (ZERO_PRODUCT or not rows.normalize) and terms.smoothing is None:
+        # Only the rows that have a sum change.
         real &= tl.load(terms.sum_places + first + places, real, -1) >= 0
     inside = real & (columns < TILING.width)
     w = tl.load(rows.weight + at, inside, 0.0).to(tl.float32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mpsoftmax.core.budget import Layout, Lease, MemoryBudget
+from mpsoftmax.core.draws import Candidates
 from mpsoftmax.core.engine import BlockGradients, BlockLogits, FusedMargin
 from mpsoftmax.core.options import ITEM_BYTES, Options, dtype_name
 from mpsoftmax.core.partition import as_slice
@@ -20,9 +21,17 @@ from mpsoftmax.engines.blocks import Exponentials, ExtraTerms, Workspace
 from mpsoftmax.engines.blockwise import BlockwiseEngine
 from mpsoftmax.engines.operand_copy import OperandCopy
 from mpsoftmax.engines.tensor_ops import TensorOps
-from mpsoftmax.engines.triton import batch_rows, class_rows, exponentials, updates, whole_rows
-from mpsoftmax.engines.triton.class_rows import ClassRows, GradientTerms
+from mpsoftmax.engines.triton import (
+    batch_rows,
+    class_rows,
+    draws,
+    exponentials,
+    updates,
+    whole_rows,
+)
+from mpsoftmax.engines.triton.class_rows import ClassRows, GradientTerms, Operand
 from mpsoftmax.engines.triton.fused_loss import fused_loss
+from mpsoftmax.engines.triton.scan_tiles import TILE_PADDING, Card
 
 # For a block's exponentials, operand rows and gradient rows, and some (B, D) arrays beside them.
 WORKSPACE_BYTES = 900 * 2**20
@@ -35,11 +44,21 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+class _RowSums(NamedTuple):
+    """The targets' and the draws' terms, added up for each row of the weight that has any."""
+
+    places: Tensor  # (rows,) each one's place in `sums`, or -1
+    sums: Tensor
+    sorted_rows: Tensor  # of the terms
+
+
 class TritonEngine(BlockwiseEngine):
     def __init__(self, ops: TensorOps, budget: MemoryBudget) -> None:
         super().__init__(ops, budget)
-        self._device, self._card = ops.device, exponentials.Card.of(ops.device)
+        self._device, self._card = ops.device, Card.of(ops.device)
         self.copy = OperandCopy()
+        # Of an int8 operand's rows, wherever those lie.
+        self._scales: Tensor | None = None
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton launches on the current device, wherever the tensors are."""
@@ -80,6 +99,7 @@ class TritonEngine(BlockwiseEngine):
             owned=empty((count,)),
             target=empty((count,)),
             centers=empty((count,), "int64") if options.sub_centers > 1 else None,
+            operand_scales=empty((count,)) if forward.dtype == "int8" else None,
         )
         embeddings = embeddings if embeddings.stride(1) == 1 else embeddings.contiguous()
         inputs = (embeddings, labels, forward.weight, forward.bias)
@@ -102,17 +122,28 @@ class TritonEngine(BlockwiseEngine):
                 if forward.raw_rows
                 else space.get("operand", block, columns, dtype)
             )
-            shape, target = (len(block), options.width), (out, out.stride(0))
+            shape, target = (len(block), options.width), self._target(forward, out, block)
             self._launch(class_rows.operand, shape, _class_rows(forward), target, block.start)
+        if dtype == "int8":
+            forward.inverse_norms[block] = self._target(forward, out, block).scales
         if not forward.raw_rows:
             return out
         forward.inverse_norms[block] = out
         return forward.weight[as_slice(block)]
 
+    def _target(self, forward: ForwardPass, out: Tensor | None, block: range) -> Operand:
+        if out is None:
+            return Operand()
+        if out.dtype != torch.int8:
+            return Operand(out, out.stride(0))
+        if self._scales is None:
+            self._scales = self.ops.empty((len(forward.weight) + TILE_PADDING,))
+        return Operand(out, out.stride(0), self._scales[as_slice(block)])
+
     def _operand(self, rows: int, columns: int, dtype: str) -> Tensor:
         if columns > 1 or dtype != "float32":
             return self.matrix(rows, columns, dtype)
-        return self.ops.empty((rows + exponentials.NORM_PADDING, 1))[:rows]
+        return self.ops.empty((rows + TILE_PADDING, 1))[:rows]
 
     def logits(self, forward: ForwardPass, rows: np.ndarray | None = None) -> BlockLogits:
         forward.raw_rows = False
@@ -124,6 +155,19 @@ class TritonEngine(BlockwiseEngine):
         with self._on_device():
             offsets = forward.offsets(self.ops, block)
             return exponentials.exponentials(forward, block, (rows, offsets), out, self._card)
+
+    def candidates(
+        self, forward: ForwardPass, block: range, rows: Tensor, space: Workspace
+    ) -> tuple[Candidates, Tensor | None]:
+        with self._on_device():
+            offsets = forward.offsets(self.ops, block)
+            return draws.candidates(forward, block, (rows, offsets), self._card)
+
+    def drawn_rows(
+        self, forward: ForwardPass, classes: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        with self._on_device():
+            return draws.drawn_rows(forward, classes, weight)
 
     def raise_shift(self, sums: Sums, shift: Tensor) -> None:
         old, sums.total = (sums.total, sums.weighted_rows, sums.shift), torch.empty_like(shift)
@@ -137,14 +181,20 @@ class TritonEngine(BlockwiseEngine):
             return fused_loss(reports, margin, scale)
 
     def embedding_gradient(self, forward: ForwardPass, sums: Sums, slopes: Tensor) -> Tensor:
-        options, out = forward.options, torch.empty_like(forward.batch.x)
+        return self._gradient_of(forward.batch, forward, sums, slopes)
+
+    def pair_gradients(self, forward: ForwardPass, slopes: Tensor) -> Tensor:
+        return self._gradient_of(forward.labelled, forward, Sums(True, False), slopes)
+
+    def _gradient_of(
+        self, batch: ShardBatch, forward: ForwardPass, sums: Sums, slopes: Tensor
+    ) -> Tensor:
+        options, out = forward.options, torch.empty_like(batch.x)
         row_sum = sums.rows if options.label_smoothing else None
         arrays = (forward.weight, sums.weighted_rows, row_sum, slopes, out)
         softmax = (forward.others, sums.shift)
         numbers = (slopes.stride(0), options.scale, options.unit_weights)
-        self._launch(
-            batch_rows.embedding_gradient, out.shape, forward.batch, arrays, softmax, *numbers
-        )
+        self._launch(batch_rows.embedding_gradient, out.shape, batch, arrays, softmax, *numbers)
         return out
 
     def weighted_embeddings(
@@ -164,26 +214,34 @@ class TritonEngine(BlockwiseEngine):
     def _with_terms(
         self, terms: ExtraTerms, products: BlockGradients
     ) -> Iterator[tuple[range, Gradient, GradientTerms]]:
-        extra = None
+        found = None
         for block, gradient in products:
             # After the first product is queued, since the device may be waiting for work.
-            extra = extra or self._extra_terms(terms)
-            yield block, gradient, GradientTerms(gradient.weight, gradient.weight.stride(0), *extra)
+            found, product = found or self._row_sums(terms), gradient.weight
+            stride = 0 if product is None else product.stride(0)
+            smoothing = terms.smoothing and terms.smoothing.weight
+            yield block, gradient, GradientTerms(product, stride, *found[:2], smoothing)
 
-    def _extra_terms(self, terms: ExtraTerms) -> tuple[Tensor, Tensor, Tensor | None]:
-        sums, rows = torch.empty_like(terms.x), terms.lead.blocks[-1].stop
+    def _row_sums(self, terms: ExtraTerms) -> _RowSums:
+        (count, width), rows, picks = terms.x.shape, terms.lead.blocks[-1].stop, None
         places = torch.full((rows,), -1, dtype=torch.int32, device=self._device)
         targets = terms.targets if terms.centers is None else terms.targets + terms.centers
+        slopes = terms.target_slopes.contiguous()
+        if terms.drawn is not None:
+            own = (targets, self.ops.index_range(count), slopes)
+            targets, picks, slopes = map(torch.cat, zip(own, terms.drawn))
         # A radix sort's time follows its keys' width.
         targets, order = (targets.int() if rows < 2**31 else targets).sort(stable=True)
-        arrays = (terms.x, terms.target_slopes.contiguous(), targets, order, sums, places)
-        self._launch(batch_rows.sum_targets, sums.shape, arrays)
-        return places, sums, None if terms.smoothing is None else terms.smoothing.weight
+        by_row = picks is not None and len(targets) > rows
+        sums = self.ops.empty((rows if by_row else len(targets), width))
+        arrays = (terms.x, picks, slopes, targets, order, sums, places)
+        self._launch(batch_rows.sum_terms, (len(targets), width), arrays, by_row)
+        return _RowSums(places, sums, targets)
 
     def finish_gradient(self, terms: ExtraTerms, products: BlockGradients) -> BlockGradients:
-        rows = _class_rows(_leading_pass(terms))
+        rows, kernel = _class_rows(_leading_pass(terms)), class_rows.finish_gradient
         for block, gradient, parts in self._with_terms(terms, products):
-            self._launch(class_rows.finish_gradient, parts.product.shape, rows, parts, block.start)
+            self._launch(kernel, gradient.weight.shape, rows, parts, block.start, not terms.exact)
             yield block, gradient
 
     def _update_dtype(self, dtype: str) -> str:
@@ -194,18 +252,48 @@ class TritonEngine(BlockwiseEngine):
         if bias is not None and passes[0].forward.sample is not None:
             self.copy.lease = None
             return False
-        terms, (kernel, step) = ExtraTerms(self.ops, passes), updates.kernel_for(weight)
+        terms = ExtraTerms(self.ops, passes)
         forward = _leading_pass(terms)
-        rows, copy = _class_rows(forward), self._fitting_copy(forward) or self._new_copy(forward)
+        copy = self._fitting_copy(forward) or self._new_copy(forward)
         dtype = self._update_dtype(forward.dtype) if len(passes) == 1 else "float32"
-        for block, gradient, parts in self._with_terms(terms, self._products(terms, None, dtype)):
-            operand = copy and (copy.array[as_slice(block)], copy.array.stride(0))
-            self._launch(kernel, parts.product.shape, (rows, parts, operand), step, block.start)
+        gradients = self._products(terms, None, dtype if terms.exact else None)
+        # A copy that is out of date needs every row too.
+        current = copy is None or (copy is self.copy.lease and self.copy.is_of(forward.weight))
+        if current and not weight.moves_every_row and _reaches_few_rows(terms):
+            self._step_listed_rows(terms, weight, copy)
+        else:
+            gradients = self._step_blocks(terms, weight, copy, gradients)
+        for block, gradient in gradients:
             if bias is not None:
                 bias.apply(forward.bias, gradient.bias, as_slice(block))
         self.copy.lease = copy
         self.copy.mark(forward.weight)
         return True
+
+    def _step_blocks(
+        self, terms: ExtraTerms, weight: Any, copy: Lease | None, products: BlockGradients
+    ) -> BlockGradients:
+        forward, (kernel, step) = terms.lead, updates.kernel_for(weight)
+        rows, width = _class_rows(forward), forward.options.width
+        for block, gradient, parts in self._with_terms(terms, products):
+            operand = self._target(forward, copy.array[as_slice(block)] if copy else None, block)
+            self._launch(kernel, (len(block), width), (rows, parts, operand), step, block.start)
+            yield block, gradient
+
+    def _step_listed_rows(self, terms: ExtraTerms, weight: Any, copy: Lease | None) -> None:
+        """Only the targets and the drawn classes, each at its first place in the sorted terms."""
+        forward, found, (kernel, step) = (
+            terms.lead,
+            self._row_sums(terms),
+            updates.kernel_for(weight),
+        )
+        listed = found.sorted_rows.long().clamp_(min=0)
+        places = torch.arange(len(listed), dtype=torch.int32, device=self._device)
+        first = (found.places[listed] == places).float()
+        rows = _class_rows(forward)._replace(sample=listed, in_use=first)
+        operand = self._target(forward, copy.array if copy else None, range(len(forward.weight)))
+        parts = GradientTerms(None, 0, places, found.sums, None)
+        self._launch(kernel, found.sums.shape, (rows, parts, operand), step, 0)
 
     def _may_copy(self, forward: ForwardPass) -> bool:
         needed = forward.options.unit_weights or not _weight_is_operand(forward)
@@ -220,7 +308,8 @@ class TritonEngine(BlockwiseEngine):
     def _new_copy(self, forward: ForwardPass) -> Lease | None:
         """Room for the next step's operand rows, if the budget has it after the exponentials."""
         capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if capturing or not self._may_copy(forward) or len(forward.kept) < len(forward.blocks):
+        kept = forward.draws is not None or len(forward.kept) == len(forward.blocks)
+        if capturing or not (kept and self._may_copy(forward)):
             return None
         return self.budget.lease(_operand_layout(forward), self._operand)
 
@@ -256,6 +345,13 @@ def _leading_pass(terms: ExtraTerms) -> ForwardPass:
             if forward.raw_rows:
                 forward.raw_rows, forward.kept = False, {}
     return terms.lead
+
+
+def _reaches_few_rows(terms: ExtraTerms) -> bool:
+    """Whether the gradient is zero but for fewer terms than the weight has rows."""
+    if terms.exact or terms.smoothing is not None or terms.drawn is None:
+        return False
+    return len(terms.targets) + len(terms.drawn.rows) <= len(terms.lead.weight)
 
 
 def _class_rows(forward: ForwardPass) -> ClassRows:

@@ -33,21 +33,21 @@ def tanh(u: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def apply_function(
-    logits: tl.tensor, arrays: tl.tuple, rows: tl.tensor, real: tl.tensor, FUNCTION: tl.constexpr
+    logits: tl.tensor, terms: tl.tuple, rows: tl.tensor, real: tl.tensor, FUNCTION: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The new logits and their slopes. Minus infinity stays, with a finite slope."""
     slopes = 1.0
     if FUNCTION == _SOFTCAP:
-        ratio = tanh(logits * (1 / arrays.limit))
+        ratio = tanh(logits * (1 / terms.limit))
         slopes = 1 - ratio * ratio
-        logits = tl.where(logits == _MINUS_INFINITY, logits, ratio * arrays.limit)
+        logits = tl.where(logits == _MINUS_INFINITY, logits, ratio * terms.limit)
     elif FUNCTION == _FILTER:
-        dropped = logits > arrays.limit
+        dropped = logits > terms.limit
         logits, slopes = tl.where(dropped, 0.0, logits), tl.where(dropped, 0.0, 1.0)
     elif FUNCTION == _CURRICULUM:
-        hard = logits > tl.load(arrays.curriculum + rows * 2, real, 0.0)[:, None]
-        cosine = logits * (1 / arrays.limit)
-        factor = tl.load(arrays.curriculum + rows * 2 + 1, real, 0.0)[:, None] + cosine
+        hard = logits > tl.load(terms.curriculum + rows * 2, real, 0.0)[:, None]
+        cosine = logits * (1 / terms.limit)
+        factor = tl.load(terms.curriculum + rows * 2 + 1, real, 0.0)[:, None] + cosine
         slopes = tl.where(hard, factor + cosine, 1.0)
         logits = tl.where(hard, logits * factor, logits)
     return logits, slopes

@@ -97,12 +97,23 @@ def _store(places: tl.tensor, values: tl.tensor, noise: tl.tensor, mask: tl.tens
     return values
 
 
+@triton.jit
+def _renew_operand(w: tl.tensor, block: tl.tuple, tile: tl.tuple, TILING: tl.constexpr) -> None:
+    """The `Operand` is of the block's rows or, where those are listed, of the whole weight."""
+    rows, _, operand = block
+    places, columns, real = tile
+    if operand.matrix is not None:
+        if rows.sample is not None:
+            places = tl.load(rows.sample + places, real, 0)
+        store_operand(w, rows, operand, (places, columns, real), TILING)
+
+
 @triton.jit(do_not_specialize=["first", "count"])
 def _sgd(
     block: tl.tuple, step: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """`block` is the `ClassRows`, the `GradientTerms`, and `class_rows.operand`'s `out` or None."""
-    rows, terms, operand = block
+    """`block` is the `ClassRows`, the `GradientTerms`, and an `Operand`."""
+    rows, terms, _ = block
     places, columns, at, real = locate(rows, first, count, TILING)
     inside, stepping = _masks(step, real, columns, TILING)
     w, noise = tl.load(rows.weight + at, inside, 0.0).to(tl.float32), _noise(step, at)
@@ -122,15 +133,14 @@ def _sgd(
     if not step.lr_in_velocity:
         change *= -tl.load(step.lr)
     w = _store(rows.weight + at, tl.where(stepping, w + change, w), noise, stepping)
-    if operand is not None:
-        store_operand(w, rows, operand[0] + places * operand[1], columns, real, TILING)
+    _renew_operand(w, block, (places, columns, real), TILING)
 
 
 @triton.jit(do_not_specialize=["first", "count"])
 def _adamw(
     block: tl.tuple, step: tl.tuple, first: tl.tensor, count: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    rows, terms, operand = block
+    rows, terms, _ = block
     places, columns, at, real = locate(rows, first, count, TILING)
     inside, stepping = _masks(step, real, columns, TILING)
     w, noise = tl.load(rows.weight + at, inside, 0.0).to(tl.float32), _noise(step, at)
@@ -145,5 +155,4 @@ def _adamw(
     root = tl.sqrt(square) / tl.load(step.root_correction) + step.epsilon
     change = -tl.load(step.step_size) * mean / root - tl.load(step.lr) * step.decay * w
     w = _store(rows.weight + at, tl.where(stepping, w + change, w), noise, stepping)
-    if operand is not None:
-        store_operand(w, rows, operand[0] + places * operand[1], columns, real, TILING)
+    _renew_operand(w, block, (places, columns, real), TILING)

@@ -34,7 +34,7 @@ def _call_without_rows(head: HeadState, mode: int) -> None:
             module.predict(x, k, labels[:, None] if excludes else None)
         elif result == LOOKUP:
             ShardedEmbedding(module)(labels)
-        elif result < len(REDUCTIONS):
+        elif result < LOOKUP:
             module(x, labels, REDUCTIONS[result])
         else:
-            module.scores(x, labels)
+            module.scores(x, labels.view(0, result - LOOKUP))

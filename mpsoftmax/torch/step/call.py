@@ -34,7 +34,7 @@ _SMALL_BATCH = 2**22
 class Outcome(NamedTuple):
     """What the forward pass leaves for the backward pass."""
 
-    # (b, D) of each row's own loss, or (b, 2, D) of its scores; or the parts of it, yet to be sent.
+    # (b, D) of each row's own loss, or (b, K + 1, D) of its scores; or its parts, yet to be sent.
     gradient: Tensor | DelayedTotal | None
     forward: ForwardPass
     divisor: Tensor | int  # of the mean
@@ -63,10 +63,11 @@ class Call:
     head: HeadState
     shard: Shard
     kind: CallKind
-    key: Tensor | int | None  # that chooses the sample
+    key: Tensor | int | None  # that chooses the sample or the draws
     margin_state: Tensor | None
     deferral: Deferral | None  # if the weight's gradient will not be stored
     in_users_graph: bool
+    labels_per_row: int
     outcome: Outcome = field(init=False)
     # Whether graphs made the outcome, and whether a backward pass has used it.
     _replayed: bool = False
@@ -81,7 +82,7 @@ class Call:
         return self.head.ranks.exchange(self.shard.ops, sizes)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        """The reduced loss, or this rank's (b,) losses or (b, 3) scores."""
+        """The reduced loss, or this rank's (b,) losses or (b, K + 2) scores."""
         arguments, deferral = (x, labels, self.key), self.deferral
         # Asking for the weight's address would count as writing to it.
         seen = (id(self.shard.weight.untyped_storage()), compat.version(self.shard.weight))
@@ -118,19 +119,21 @@ class Call:
         settings = self.kind.settings._replace(key=key, margin_state=self.margin_state)
         options, fixed = settings.options, self.kind.fixed
         stamp = inputs.fingerprint(options) if fixed else None
-        labels = inputs.widened(labels, self.kind.whole)
+        count = self.labels_per_row
+        labels = inputs.widened(labels, self.kind.whole, count)
         embeddings, table = inputs.share(self.exchange, x, labels, stamp)
-        all_labels, check, good = inputs.Labels(table, options.labels), None, None
+        all_labels, check, good = inputs.Labels(table, options.labels, count), None, None
         if device_checks.reading_waits(table) and (self.deferral is not None or fixed):
             classes, good = all_labels.on_device()
         else:
-            classes, check = table[:, 0].long(), DeviceCheck(table, all_labels.test)
+            classes, check = table[:, :count].long(), DeviceCheck(table, all_labels.test)
             # A GPU first gets its work, unless that would change the margin's state.
             if not device_checks.reading_waits(table) or (
                 settings.tracking and options.margin_state
             ):
                 check.finish()
                 check = None
+        classes = classes if count > 1 else classes[:, 0]
         with torch.autocast(x.device.type, enabled=False):
             call = ShardedCall([self.shard], self.exchange, [(embeddings, classes)], settings)
             compute = scores_and_gradients if settings.for_scores else losses_and_gradient
@@ -142,8 +145,8 @@ class Call:
             value = torch.where(good, value, math.nan)
         forward, validity = call.forwards[0], None
         if self.deferral is not None:
-            finite = (values[:, :2].clamp(min=-1) if settings.for_scores else forward.slopes).sum()
-            validity = Validity(finite * 0, good, spot_check(self.shard.weight).clone())
+            checked = values[:, :-1].clamp(min=-1) if settings.for_scores else forward.slopes
+            validity = Validity(checked.sum() * 0, good, spot_check(self.shard.weight).clone())
         unchecked = None
         if good is not None and fixed:
             self.head.later_checks.alarm_unless(good, table, all_labels.test)
@@ -174,7 +177,7 @@ class Call:
             graph, self._gone_back = self.deferral.backward_replay, True
         if self.kind.reduction == "none":
             grad_output = (
-                grad_output[:, :2] if self.kind.settings.for_scores else grad_output[:, None]
+                grad_output[:, :-1] if self.kind.settings.for_scores else grad_output[:, None]
             )
             grad_output = self.exchange.share(grad_output)[0] if for_weight else grad_output
         elif isinstance(self.head.ranks, Ranks):

@@ -29,7 +29,7 @@ class Caller:
     def call(
         self, embeddings: Tensor, labels: Tensor, reduction: str, for_scores: bool = False
     ) -> Tensor:
-        """The reduced loss, or the (b,) losses or (b, 3) scores."""
+        """The reduced loss, or the (b,) losses or (b, K + 2) scores."""
         head = self._head
         options, parameters = head.options, head.parameters
         training, device = head.module().training, parameters[0].device
@@ -45,7 +45,7 @@ class Caller:
         describe = partial(self._kinds.local_batch, mode, embeddings, labels)
         agreement = self.start_agreeing(describe, capturing, fixed)
         # While the hosts talk:
-        dtype, shard = inputs.product_dtype(embeddings, options), head.shard(parameters)
+        dtype, shard = inputs.product_dtype(embeddings, options, training), head.shard(parameters)
         deferral = head.deferral_for(parameters) if learning else None
         whole = agreement()
         if learning and first_run and not capturing:
@@ -55,21 +55,22 @@ class Caller:
         if whole.wants_gradient and not x.requires_grad:
             # The other ranks' backward passes need this one's.
             x = x.detach().requires_grad_()
+        per_row = labels.shape[-1] if labels.ndim == embeddings.ndim else 1
         if not any(whole.sizes):
             nothing = x.float().sum(1)
             if reduction != "none":
                 return getattr(nothing, reduction)()
-            return nothing[:, None].expand(0, 3) if for_scores else nothing
+            return nothing[:, None].expand(0, per_row + 2) if for_scores else nothing
 
         key, state = None, head.margin_state
-        changes_with_calls = training and (options.sample_rate < 1 or state is not None)
+        changes_with_calls = training and (options.is_random or state is not None)
         if training and first_run:
             key = self._next_key(device)
         elif changes_with_calls:
             past = self._recent_calls.find(x, labels, head.ranks)
             key, state = past.key, past.margin_state
         kind = self._kinds.kind(mode, whole, dtype, shard)
-        call = Call(head, shard, kind, key, state, deferral, capturing)
+        call = Call(head, shard, kind, key, state, deferral, capturing, per_row)
         result = HeadFunction.apply(call, labels, x, *parameters)
         if changes_with_calls and first_run and not capturing:
             self._recent_calls.add(x, labels, key, state)
@@ -106,7 +107,7 @@ class Caller:
         return start(head, checked)
 
     def _next_key(self, device: torch.device) -> Tensor | int | None:
-        sampling, sampled = self._head.sampling, self._head.options.sample_rate < 1
+        sampling, sampled = self._head.sampling, self._head.options.is_random
         if isinstance(sampling, DeviceSamplingState):
             return sampling.next_key_on(device) if sampled else None
         if sampled:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.core import checks
+from mpsoftmax.core.arguments import ASSIGNABLE
 from mpsoftmax.core.exchange import Exchange, LocalExchange
 from mpsoftmax.core.options import Options, dtype_name
 from mpsoftmax.core.team import raise_on_all_ranks, require_same
@@ -88,7 +89,8 @@ def _agreed(
         odd = next(rank for rank, mode in enumerate(modes) if mode != modes[0])
         raise ValueError(
             f"ranks 0 and {odd} call the head differently: the method, train or eval mode, grad "
-            "mode, frozen weights, the reduction and k must be the same on every rank"
+            "mode, frozen weights, the reduction, k and the number of labels a row must be the "
+            "same on every rank"
         )
     return GlobalBatch(rows, any(gradients), any(floats))
 
@@ -138,42 +140,45 @@ def check_embeddings(embeddings: Tensor, options: Options, device: torch.device)
     return embeddings.numel() // options.width
 
 
-def check_labels(labels: Tensor, embeddings: Tensor, options: Options) -> None:
+def check_labels(
+    labels: Tensor, embeddings: Tensor, options: Options, several: bool = False
+) -> int:
+    """How many each row has."""
     check_on_device("labels", labels, embeddings.device)
-    checks.label_shape(labels.shape, embeddings.shape)
+    count = checks.labels_per_row(labels.shape, embeddings.shape, several)
     checks.label_type(_name_of(labels.dtype), options.num_classes)
+    return count
 
 
-def product_dtype(embeddings: Tensor, options: Options) -> str:
+def product_dtype(embeddings: Tensor, options: Options, training: bool = False) -> str:
     kind = embeddings.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else embeddings.dtype
-    return options.product_dtype(_name_of(dtype))
+    return options.product_dtype(_name_of(dtype), training)
 
 
 class Labels(NamedTuple):
     """All ranks' labels or tokens, and what they must be."""
 
-    # Int64 or float64 (B, 1). Where the hosts have not compared their options, a second column
+    # Int64 or float64 (B, K). Where the hosts have not compared their options, one more column
     # holds the `fingerprint` of each row's rank.
     table: Tensor
     classes: checks.Classes
+    per_row: int = 1
 
     def on_device(self) -> tuple[Tensor, Tensor]:
-        """(B,) int64, and whether all is well. No shard owns a bad label."""
-        values = self.table[:, 0]
+        """(B, K) int64, and whether all is well. No shard owns a bad label."""
+        values = self.table[:, : self.per_row]
         bad = self.classes.bad(values)
-        if self.table.shape[1] > 1:
-            bad |= self.table[:, 1] != self.table[0, 1]
-        return values.masked_fill(
-            bad, -1
-        ).long() if values.is_floating_point() else values, ~bad.any()
+        if self.table.shape[1] > self.per_row:
+            bad |= self.table[:, -1:] != self.table[0, -1]
+        if values.is_floating_point():
+            values = values.masked_fill(bad, -1).long()
+        return values, ~bad.any()
 
     def test(self, table: np.ndarray) -> None:
-        self.classes.check(table[:, 0])
-        if table.shape[1] > 1 and (table[:, 1] != table[0, 1]).any():
-            raise ValueError(
-                "margin, sample_rate and label_smoothing must be the same on every rank"
-            )
+        self.classes.check(table[:, : self.per_row])
+        if table.shape[1] > self.per_row and (table[:, -1] != table[0, -1]).any():
+            raise ValueError(f"{', '.join(ASSIGNABLE)} must be the same on every rank")
 
     def test_unless(self, good: np.ndarray) -> None:
         """`good` is from `on_device`. Only a fault brings the labels to the host."""
@@ -181,9 +186,9 @@ class Labels(NamedTuple):
             self.test(self.table.cpu().numpy())
 
 
-def widened(labels: Tensor, whole: GlobalBatch) -> Tensor:
-    """(b, 1), in the type that all ranks use."""
-    return (labels.detach().double() if whole.float_labels else labels.long()).reshape(-1, 1)
+def widened(labels: Tensor, whole: GlobalBatch, per_row: int = 1) -> Tensor:
+    """(b, K), in the type that all ranks use."""
+    return (labels.detach().double() if whole.float_labels else labels.long()).reshape(-1, per_row)
 
 
 def share(
@@ -192,13 +197,14 @@ def share(
     """The (B, D) embeddings and `Labels.table` in one all-gather, given `widened` labels."""
     if isinstance(exchange, LocalExchange):
         return x, labels
-    # A row is two 8-byte numbers and then its embedding, in a whole number of 8 bytes.
-    width = x.shape[1]
-    message = x.new_empty((len(x), 4 + width + width % 2), dtype=torch.float32)
-    message[:, 4 : 4 + width] = x
+    # A row is its labels and the stamp in 8 bytes each, and its embedding in a multiple of 8.
+    count, width = labels.shape[1], x.shape[1]
+    embedding = slice(2 * count + 2, 2 * count + 2 + width)
+    message = x.new_empty((len(x), embedding.stop + width % 2), dtype=torch.float32)
+    message[:, embedding] = x
     table = message.view(labels.dtype)
-    table[:, :1] = labels
+    table[:, :count] = labels
     if stamp is not None:
-        table[:, 1].fill_(stamp)
+        table[:, count].fill_(stamp)
     (whole,) = exchange.share(message)
-    return whole[:, 4 : 4 + width], whole.view(labels.dtype)[:, : 1 if stamp is None else 2]
+    return whole[:, embedding], whole.view(labels.dtype)[:, : count + (stamp is not None)]

@@ -15,7 +15,8 @@ from mpsoftmax.engines.native import NativeEngine
 from mpsoftmax.torch.step import graphs, inputs
 
 REDUCTIONS = ("mean", "sum", "none")
-LOOKUP = len(REDUCTIONS) + 1
+# What a call gives is a reduction's place, this, or this plus K for the scores of K labels a row.
+LOOKUP = len(REDUCTIONS)
 # The native engine keeps a GPU busy for so many times as long as the Triton engine.
 _NATIVE_SLOWDOWN = 4
 
@@ -73,7 +74,7 @@ class CallKinds:
 
 
 def encode_mode(training: bool, recording: bool, learning: bool, result: int) -> int:
-    """`LocalBatch.mode`. The result is a reduction's place, the next for scores, or `LOOKUP`."""
+    """`LocalBatch.mode`."""
     return training + 2 * recording + 4 * learning + 8 * result
 
 
@@ -92,8 +93,8 @@ def _layout(tensor: Any) -> Any:
 def _local_batch(mode: CallMode, embeddings: Tensor, labels: Tensor) -> inputs.LocalBatch:
     checks.one_of("reduction", mode.reduction, REDUCTIONS)
     rows = inputs.check_embeddings(embeddings, mode.options, mode.device)
-    inputs.check_labels(labels, embeddings, mode.options)
-    result = len(REDUCTIONS) if mode.for_scores else REDUCTIONS.index(mode.reduction)
+    count = inputs.check_labels(labels, embeddings, mode.options, several=mode.for_scores)
+    result = LOOKUP + count if mode.for_scores else REDUCTIONS.index(mode.reduction)
     code = encode_mode(mode.training, mode.recording, mode.learning, result)
     wants_gradient = mode.recording and embeddings.requires_grad
     return inputs.LocalBatch(rows, wants_gradient, labels.is_floating_point(), code)

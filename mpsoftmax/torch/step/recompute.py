@@ -1,4 +1,4 @@
-"""The two things that change with each training call: the sample, and a margin's running values."""
+"""The two things that change with each training call: its key, and a margin's running values."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class PastCall:
 
 
 class RecentCalls:
-    """Lets a recomputed call use the sample and the running values of its first run.
+    """Lets a recomputed call use the key and the running values of its first run.
 
     PyTorch does not say which call it is repeating, so that is told from the inputs.
     """

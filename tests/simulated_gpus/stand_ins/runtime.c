@@ -63,10 +63,17 @@ int cudaDeviceGetAttribute(int *value, int attribute) {
     return SUCCESS;
 }
 
-typedef struct { char before[360]; int major, minor; char after[232]; } DeviceProperties;
+typedef struct {
+    char before[308];
+    int warp_size;
+    char between[48];
+    int major, minor;
+    char after[232];
+} DeviceProperties;
 
 int cudaGetDeviceProperties(DeviceProperties *properties) {
-    *properties = (DeviceProperties){.major = architecture() / 10, .minor = architecture() % 10};
+    *properties = (DeviceProperties){
+        .warp_size = 32, .major = architecture() / 10, .minor = architecture() % 10};
     return SUCCESS;
 }
 

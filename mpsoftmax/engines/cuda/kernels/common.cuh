@@ -93,6 +93,12 @@ __device__ inline int count_below(int limit, int size, Value value) {
     return low;
 }
 
+// As in core/sampling.py.
+__device__ inline int64_t scramble(unsigned long long counter) {
+    const int64_t mixed = counter * 0xBF58476D1CE4E5B9ull;
+    return int64_t((mixed ^ (mixed >> 31)) * 0x94D049BB133111EBull) >> 24;
+}
+
 // Whether a later centre's logit takes the place of the best so far. NaN stays NaN.
 __device__ inline bool replaces(float logit, float best) { return logit > best || logit != logit; }
 

@@ -1,11 +1,6 @@
 // Partial FC's sample, a thread for each place. It equals `draw_sample` in core/sampling.py,
 // and holds all the rows of each class.
 
-__device__ inline int64_t scramble(unsigned long long counter) {
-    const int64_t mixed = counter * 0xBF58476D1CE4E5B9ull;
-    return int64_t((mixed ^ (mixed >> 31)) * 0x94D049BB133111EBull) >> 24;
-}
-
 // The remainder as Python takes it, never negative.
 __device__ inline int64_t modulo(int64_t a, int64_t b) { return (a % b + b) % b; }
 

@@ -5,12 +5,14 @@
 extern "C" __global__ void store_gradient(
     const float* __restrict__ array, float* __restrict__ out, const operand_t* product,
     const float* unit, const float* x, const float* slopes, const float* smoothing,
-    const int* label_lists, const int* sample, int sampled, int batch, int first, int count, int add
+    const int* label_lists, const int* sample, const int* drawn_lists, const float* drawn_slopes,
+    int drawn, int sampled, int batch, int first, int count, int add
 ) {
     const int place = warp_number();
     if (place >= count) return;
     const int row = sampled ? sample[first + place] : first + place, start = row * COLUMNS;
-    const GradientTerms terms = {product, unit, x, slopes, smoothing, label_lists, batch};
+    const GradientTerms terms = {
+        product, unit, x, slopes, smoothing, label_lists, batch, drawn_lists, drawn_slopes, drawn};
     const RowGradient gradient(terms, array, row, place);
 #pragma unroll 4
     for (int column = lane() * N; column < COLUMNS; column += WARP * N) {
