@@ -21,9 +21,9 @@ def test_its_dense_model_is_the_tests_own(margin):
 @pytest.mark.parametrize(
     ("framework", "gpus", "lines"),
     [
-        ("gluon", "8", 7),
-        ("torch", "1", 10 + HAS_CUDA),
-        pytest.param("torch", "3", 10, marks=pytest.mark.slow),
+        ("gluon", "8", 8),
+        ("torch", "1", 11 + 2 * HAS_CUDA),
+        pytest.param("torch", "3", 11, marks=pytest.mark.slow),
     ],
 )
 def test_passes_and_prints_versions(framework, gpus, lines, capsys):
@@ -49,6 +49,7 @@ def test_fails_on_a_wrong_gradient(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("target", "fault", "failed"),
     [
+        ("engines.tensor_ops.TensorOps.winners", lambda _, a, n, first: a[:n].int() * 0, "Draws"),
         ("check.torch_training.load_optimizer", lambda *_: None, "Sampling, save and load"),
         (
             "torch.step.recompute.DeviceSamplingState.next_key_on",
@@ -56,7 +57,7 @@ def test_fails_on_a_wrong_gradient(monkeypatch, capsys):
             "Sampling, fixed_batch",
         ),
     ],
-    ids=["lost momentum", "the same sample again"],
+    ids=["wrong draws", "lost momentum", "the same sample again"],
 )
 def test_fails_on_a_fault_that_only_later_steps_show(target, fault, failed, monkeypatch, capsys):
     monkeypatch.setattr(f"mpsoftmax.{target}", fault)

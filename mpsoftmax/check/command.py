@@ -11,6 +11,7 @@ from functools import partial
 from importlib import import_module
 
 from mpsoftmax import __version__
+from mpsoftmax.check.dense import DRAWS_NAME
 from mpsoftmax.run.command import run_on
 from mpsoftmax.run.config import RunConfig
 from mpsoftmax.run.devices import Devices, choose_devices
@@ -18,6 +19,9 @@ from mpsoftmax.run.devices import Devices, choose_devices
 TOLERANCE = 1e-4
 # Float16 rounds a logit of 40 by up to 0.016, which is the relative error of its probability.
 FLOAT16_TOLERANCE = 2e-2
+INT8_TOLERANCE = 2e-3
+# For the gradients of a few steps with draws.
+DRAWS_TOLERANCE = 5e-2
 _REPORTED = re.compile(r"numpy|torch|triton|mxnet.*|nvidia-(cuda-runtime|cublas|cudnn|nccl).*")
 
 
@@ -33,6 +37,14 @@ def _describe(devices: Devices) -> str:
     count, kind = max(devices.total, devices.count), "GPU" if devices.on_gpu else "CPU"
     unit = "rank" if devices.framework == "torch" else "context"
     return f"{devices.framework} on {count} {kind} {unit}{'' if count == 1 else 's'}"
+
+
+def _tolerances(name: str) -> tuple[float, float, float]:
+    """For a line of the report."""
+    narrow = {"float16": FLOAT16_TOLERANCE, "int8": INT8_TOLERANCE}
+    exact = next((limit for dtype, limit in narrow.items() if dtype in name), TOLERANCE)
+    gradient = DRAWS_TOLERANCE if name.startswith(DRAWS_NAME) else exact
+    return exact, gradient, gradient
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     report = run_on(devices, job)
     print(f"{'Relative error against float64':42}{'loss':>9}{'x grad':>9}{'w grad':>9}")
     passed = {
-        name: all(e < (FLOAT16_TOLERANCE if "float16" in name else TOLERANCE) for e in errors)
+        name: all(error < limit for error, limit in zip(errors, _tolerances(name)))
         for name, errors in report.items()
     }
     for name, errors in report.items():

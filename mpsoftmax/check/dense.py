@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,10 @@ CASES: dict[str, dict[str, Any]] = {
     "ArcFace, scale 128": {"margin": ArcFace(scale=128)},
     "plain logits": {},
 }
+# The mean gradient of so many steps with draws is within a few hundredths of the exact one.
+DRAWN_STEPS = 4
+DRAWS: dict[str, Any] = {"margin": ArcFace(scale=32), "gradient_samples": 256, "seed": 0}
+DRAWS_NAME = f"Draws, mean of {DRAWN_STEPS} steps"
 
 
 class Problem(NamedTuple):
@@ -69,6 +74,10 @@ def dense_step(
         for g, unit, length in zip((gradient @ b, gradient.T @ a), (a, b), lengths)
     )
     return Step(losses, for_x, for_weight)
+
+
+def mean_step(step: Callable[[], Step]) -> Step:
+    return Step(*(np.mean(parts, 0) for parts in zip(*(step() for _ in range(DRAWN_STEPS)))))
 
 
 def errors(found: Step, problem: Problem, options: dict[str, Any]) -> list[float]:

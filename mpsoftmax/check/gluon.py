@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mpsoftmax import ShardedSoftmaxHead, ShardedTrainer
-from mpsoftmax.check.dense import CASES, Problem, Step, errors, make_problem
+from mpsoftmax.check.dense import (
+    CASES,
+    DRAWS,
+    DRAWS_NAME,
+    Problem,
+    Step,
+    errors,
+    make_problem,
+    mean_step,
+)
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.run.devices import Devices
 
@@ -18,17 +28,21 @@ def check(engine: str, devices: Devices) -> dict[str, list[float]]:
     for label, engine_options in _engines(engine, problem, ctx).items():
         for name, options in CASES.items():
             head = _head(problem, ctx, **engine_options, **options)
-            head.initialize()
-            head.set_weight(problem.weight)
             if label == "native" and "memory_budget" not in options:
                 found = _symbol_step(head, problem, ctx)
                 report[f"{name} (Symbol)"] = errors(found, problem, options)
             report[f"{name} ({label})"] = errors(_block_step(head, problem, ctx), problem, options)
+        head = _head(problem, ctx, **engine_options, **DRAWS)
+        found = mean_step(partial(_block_step, head, problem, ctx))
+        report[f"{DRAWS_NAME} ({label})"] = errors(found, problem, DRAWS)
     return report
 
 
 def _head(problem: Problem, ctx: list[Any], **options: Any) -> ShardedSoftmaxHead:
-    return ShardedSoftmaxHead(len(problem.weight), problem.x.shape[1], ctx, **options)
+    head = ShardedSoftmaxHead(len(problem.weight), problem.x.shape[1], ctx, **options)
+    head.initialize()
+    head.set_weight(problem.weight)
+    return head
 
 
 def _engines(asked: str, problem: Problem, ctx: list[Any]) -> dict[str, dict[str, str]]:
@@ -45,6 +59,7 @@ def _joined(parts: Any) -> np.ndarray:
 
 
 def _block_step(head: ShardedSoftmaxHead, problem: Problem, ctx: list[Any]) -> Step:
+    head.set_weight(problem.weight)
     xs, ys = (
         [mx.nd.array(part, c, part.dtype) for part, c in zip(np.array_split(array, len(ctx)), ctx)]
         for array in problem[:2]

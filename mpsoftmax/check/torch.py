@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from mpsoftmax.check import compiled, torch_training
-from mpsoftmax.check.dense import CASES, Problem, Step, errors, make_problem
+from mpsoftmax.check.dense import (
+    CASES,
+    DRAWS,
+    DRAWS_NAME,
+    Problem,
+    Step,
+    errors,
+    make_problem,
+    mean_step,
+)
 from mpsoftmax.run.devices import Devices
 from mpsoftmax.torch import ShardedSoftmaxHead, ShardSGD
 from mpsoftmax.torch.distributed.collectives import ranks_of
@@ -17,9 +27,13 @@ from mpsoftmax.torch.distributed.collectives import ranks_of
 def check(engine: str, devices: Devices) -> dict[str, list[float]]:
     device, report = "cuda" if devices.on_gpu else "cpu", {}
     problem = make_problem(devices.world_size)
+    make = partial(ShardedSoftmaxHead, *problem.weight.shape, engine=engine, device=device)
     for name, options in CASES.items():
-        head = ShardedSoftmaxHead(*problem.weight.shape, engine=engine, device=device, **options)
+        head = make(**options)
         report[f"{name} ({head.engine})"] = errors(_step(head, problem), problem, options)
+    for dtype in ("float32", "int8") if head.engine == "triton" else ("float32",):
+        found = mean_step(partial(_step, make(compute_dtype=dtype, **DRAWS), problem))
+        report[f"{DRAWS_NAME}, {dtype} ({head.engine})"] = errors(found, problem, DRAWS)
     # The compiled run comes last, since it sets the seed and cuDNN's benchmark mode.
     return report | torch_training.check(problem, engine, device) | compiled.check(engine, devices)
 

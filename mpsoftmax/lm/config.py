@@ -64,5 +64,5 @@ class LMConfig(RunConfig):
 
     def head_options(self) -> dict[str, Any]:
         """The arguments that both frameworks' heads share."""
-        names = ("sample_rate", "engine", "compute_dtype", "seed")
+        names = ("sample_rate", "gradient_samples", "engine", "compute_dtype", "seed")
         return {name: getattr(self, name) for name in names}

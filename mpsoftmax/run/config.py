@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from mpsoftmax.core.draws import MOST_GRADIENT_SAMPLES
 from mpsoftmax.run.settings import setting
 
 MAX_DEVICES = 256
@@ -35,10 +36,16 @@ class RunConfig:
     )
     compute_dtype: str | None = setting(
         None,
-        "type of the head's products (default: the trunk's)",
-        choices=("float32", "bfloat16", "float16"),
+        "type of the head's products (default: the trunk's); int8 needs gradient_samples",
+        choices=("float32", "bfloat16", "float16", "int8"),
     )
     sample_rate: float = setting(1.0, "share of the classes used in a step", above=0, most=1)
+    gradient_samples: int | None = setting(
+        None,
+        "classes that each shard draws for a sample's gradient (default: the exact gradient)",
+        least=1,
+        most=MOST_GRADIENT_SAMPLES,
+    )
 
     batch_size: int = setting(512, "samples in a pass, over all devices", least=1, most=2**20)
     accumulate: int = setting(1, "passes whose gradients make one step", least=1, most=1024)

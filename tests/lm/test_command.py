@@ -67,7 +67,7 @@ def test_both_frameworks_follow_the_same_losses(command, tiny, flags, ranks):
     assert other["test_perplexity"] == pytest.approx(gluon["test_perplexity"], rel=1e-4)
 
 
-@pytest.mark.parametrize("optimizer", ["", "--optimizer adamw --lr 0.01"])
+@pytest.mark.parametrize("optimizer", ["", "--optimizer adamw --lr 0.01 --gradient-samples 2"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_resumed_run_goes_on_bit_for_bit(command, tiny, framework, optimizer):
     flags = f"{tiny} {framework} {optimizer} --dropout 0.3 --schedule step --validate-every 5"

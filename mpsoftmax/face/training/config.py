@@ -170,6 +170,7 @@ class FaceConfig(RunConfig):
         return {
             "margin": self.make_margin(),
             "sample_rate": self.sample_rate,
+            "gradient_samples": self.gradient_samples,
             "sub_centers": self.sub_centers,
             "interclass_threshold": self.interclass_threshold,
             "label_smoothing": self.label_smoothing,

@@ -69,6 +69,7 @@ class Footprint:
         used = rows * config.sample_rate
         # To save work, the head keeps these while it has room.
         kept = used * config.batch_size * config.accumulate * item
+        kept *= config.gradient_samples is None
         fast = devices.on_gpu and config.engine != "native"
         if fast and devices.framework == "torch" and config.sample_rate == 1:
             kept += rows * width * item * (item < ITEM_BYTES[config.weight_dtype])

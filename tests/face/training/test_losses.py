@@ -68,3 +68,14 @@ def test_bfloat16_class_weights_pick_pytorch_and_resume(tiny, train, monkeypatch
 def test_gluon_refuses_bfloat16_class_weights(refusal, flags, reason):
     line = refusal(f"--weight-dtype bfloat16 {flags}")
     assert "weight_dtype bfloat16 is for PyTorch" in line and reason in line
+
+
+@pytest.mark.parametrize("framework", ["gluon --gpus 2", "torch"])
+def test_draws_keep_the_loss_and_a_resumed_run_can_end_without_them(train, framework):
+    flags = f"--framework {framework} --schedule step"
+    train(f"{flags} --steps 2 --output exact")
+    train(f"{flags} --steps 2 --gradient-samples 1 --output drawn")
+    exact, drawn = (runs.losses(run) for run in ("exact", "drawn"))
+    assert drawn[0] == pytest.approx(exact[0], rel=1e-5) and drawn[1] != exact[1]
+    train("--resume drawn --steps 3 --gradient-samples none")
+    assert "gradient_samples: null" in Path("drawn/config.yaml").read_text()
