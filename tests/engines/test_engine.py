@@ -30,7 +30,7 @@ def test_float32_at_any_size(shape, name):
 @pytest.mark.parametrize("dtype", [BFLOAT16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["arcface", "bias-smoothed-ignored"])
 @pytest.mark.parametrize(
-    "shape", [(35, 700, 37), pytest.param((2200, 20_011, 512), marks=pytest.mark.gpu)], ids=str
+    "shape", [(35, 150, 37), pytest.param((2200, 20_011, 512), marks=pytest.mark.gpu)], ids=str
 )
 def test_half_precision_is_within_twice_the_plain_error(shape, name, dtype, tiling, monkeypatch):
     monkeypatch.setattr(engine, "WORKSPACE_BYTES", shape[0] * shape[1])

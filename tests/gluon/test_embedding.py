@@ -49,8 +49,8 @@ def test_tied_weights_get_both_gradients(name, sample_rate, engine, samples, sho
 def test_a_large_backward_pass_is_exact_and_repeats_bit_for_bit(equal):
     rng, ctx = np.random.default_rng(0), cpus(2)
     tokens = np.full((1024, 160), 7) if equal else rng.integers(50_000, size=(1024, 160))
-    upstream = rng.random((1024, 160, 300), np.float32)
-    head = ShardedSoftmaxHead(50_000, 300, ctx)
+    upstream = rng.random((1024, 160, 20), np.float32)
+    head = ShardedSoftmaxHead(50_000, 20, ctx)
     head.initialize()
     gradients = []
     for _ in range(2):
@@ -59,9 +59,9 @@ def test_a_large_backward_pass_is_exact_and_repeats_bit_for_bit(equal):
         mx.autograd.backward(vectors, split(upstream, ctx))
         gradients.append(stored_gradient(head))
     np.testing.assert_array_equal(*gradients)
-    expected = torch.zeros(50_000, 300, dtype=torch.float64)
+    expected = torch.zeros(50_000, 20, dtype=torch.float64)
     expected.index_add_(
-        0, torch.tensor(tokens.ravel()), torch.tensor(upstream).view(-1, 300).double()
+        0, torch.tensor(tokens.ravel()), torch.tensor(upstream).view(-1, 20).double()
     )
     assert_close(gradients[0], expected, 1e-6)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mpsoftmax import cli
+from tests.plots import blank_plots  # noqa: F401
 
 TINY = "--cpu --layers 2 --width 32 --batch-size 9 --bptt 6 --lr 20 --log-every 1"
 

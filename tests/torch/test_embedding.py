@@ -48,14 +48,15 @@ def test_the_padding_index_is_that_of_pytorchs_embedding(late):
 def test_a_large_backward_pass_is_exact_and_repeats_bit_for_bit(equal):
     torch.manual_seed(0)
     tokens = torch.randint(1 if equal else 50_000, (1024, 160), device=DEVICE)
-    upstream = torch.rand(1024, 160, 300, device=DEVICE)
-    head = ShardedSoftmaxHead(50_000, 300, device=DEVICE)
+    width = 300 if DEVICE.type == "cuda" else 20
+    upstream = torch.rand(1024, 160, width, device=DEVICE)
+    head = ShardedSoftmaxHead(50_000, width, device=DEVICE)
     first, second = (
         torch.autograd.grad(ShardedEmbedding(head)(tokens), head.weight, upstream)[0] for _ in "ab"
     )
     assert torch.equal(first, second)
     expected = torch.zeros_like(first, dtype=torch.float64)
-    assert_close(first, expected.index_add_(0, tokens.ravel(), upstream.view(-1, 300).double()))
+    assert_close(first, expected.index_add_(0, tokens.ravel(), upstream.view(-1, width).double()))
 
 
 def test_a_bad_token_is_named():

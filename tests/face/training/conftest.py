@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from mpsoftmax import cli
+from tests.plots import blank_plots  # noqa: F401
 
 PEOPLE, EACH = 9, 3
 TINY = "--cpu --image-size 16 --embedding-size 16 --batch-size 12 --steps 4 --log-every 1 --json"

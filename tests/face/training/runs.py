@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from mpsoftmax import cli
 from mpsoftmax.core.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from mpsoftmax.face.training.recipe import FaceJob
 from mpsoftmax.face.trunks.store import load_model
 from mpsoftmax.run import checkpoints
 from tests.forks import start_process
+from tests.plots import save_blank
 
 PATIENCE = 200
 
@@ -66,6 +68,7 @@ def signalling(number, step, job=FaceJob):
 def _main(arguments, folder, log, environment, fault):
     os.chdir(folder)
     os.environ.update(environment)
+    Figure.savefig = save_blank
     with open(log, "w") as file:
         os.dup2(file.fileno(), 2)
     if fault is not None:

@@ -36,6 +36,8 @@ def test_the_main_job_learns_the_orl_faces(tmp_path):
     assert summary["loss_last"] < summary["loss_first"] / 2
     assert summary["accuracy"] >= 0.89 > summary["accuracy_before"]
     assert "images/s" in result.stderr
+    with Image.open(tmp_path / summary["output"] / "curves.png") as plot:
+        assert plot.width > 3 * plot.height  # Three panels.
 
 
 def test_the_runs_folder(train, capfd):
@@ -50,8 +52,6 @@ def test_the_runs_folder(train, capfd):
     events = EventAccumulator(str(run / "tensorboard"), {"tensors": 0}).Reload()
     shown = [event.tensor_proto.float_val[0] for event in events.Tensors("loss")]
     assert shown == pytest.approx(losses(summary))
-    with Image.open(run / "curves.png") as plot:
-        assert plot.width > 2 * plot.height  # Two panels.
 
     labels = json.loads((run / "last" / "labels.json").read_text())
     assert labels["classes"] == [f"p{person}" for person in range(9)]
