@@ -10,7 +10,7 @@ from torch import Tensor
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.gradient import mark_as_shard
-from mpsoftmax.torch.modules import Modules
+from mpsoftmax.torch.modules import Modules, as_one_model
 from mpsoftmax.torch.state import heads_in
 
 
@@ -20,13 +20,9 @@ def clip_grad_norm_(modules: Modules, max_norm: float) -> Tensor:
 
     Every rank calls it. It returns the joint L2 norm, and does not wait for the GPU.
     """
-    given = [modules] if isinstance(modules, torch.nn.Module) else list(modules)
-    for module in given:
-        if not isinstance(module, torch.nn.Module):
-            raise TypeError(f"clip_grad_norm_ takes modules, not a {type(module).__name__}")
+    model = as_one_model(modules)
     if max_norm != float("inf"):
         real_number("max_norm", max_norm, 0)
-    model = torch.nn.ModuleList(given)
     # Someone may have put a plain tensor in a shard's `.grad`.
     for head in heads_in(model).values():
         for parameter in head.parameters if head.sharded else ():

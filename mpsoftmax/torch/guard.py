@@ -15,7 +15,8 @@ from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.gradient import ShardGradient
 from mpsoftmax.torch.head import ShardedSoftmaxHead
-from mpsoftmax.torch.modules import Modules, ModuleSet
+from mpsoftmax.torch.modules import Modules, as_one_model, ranks_beside, trained_by
+from mpsoftmax.torch.state import heads_in
 
 
 class StepGuard:
@@ -45,21 +46,22 @@ class StepGuard:
         scaler: torch.amp.GradScaler | None = None,
         clip: Callable[[], Any] | None = None,
     ) -> None:
-        self._model, self._clip = ModuleSet(modules), clip
-        given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
-        self._optimizers = given
-        for optimizer in given:
-            self._model.trained_by(optimizer)
+        self._model, self._clip = as_one_model(modules), clip
+        self._heads = list(heads_in(self._model).values())
+        self._optimizers = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+        for optimizer in self._optimizers:
+            trained_by(self._model, optimizer)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._normalizers = {
             name: module
-            for name, module in self._model.modules.items()
+            for name, module in self._model.named_modules()
             if isinstance(module, compat.Normalizer | ShardedSoftmaxHead)
         }
         self._verdict: Verdict | None = None
         # The parameters whose optimizer state a step has filled.
         self._stepped: set[int] = set()
-        self._known = self._model.parameters()
+        # By `id`, each parameter with its name.
+        self._known: dict[int, tuple[str, Tensor]] = {}
 
     @property
     def skipped(self) -> str | None:
@@ -99,7 +101,7 @@ class StepGuard:
     def _judge(self, statistics: _Statistics, loss: Tensor) -> Verdict:
         """Suspects stand in the order in which they were computed, so the first is the origin."""
         if any(id(p) not in self._known for p in self._trained()):
-            self._known = self._model.parameters()
+            self._known = {id(p): (name, p) for name, p in self._model.named_parameters()}
         parameters = list(reversed(self._known.values()))
         gradients = {
             place: values
@@ -116,7 +118,7 @@ class StepGuard:
         values = torch.cat([*statistics.measure(), mean, torch.stack(largest)])
         found, first = values.isfinite().logical_not_().max(0)
         mine = torch.stack([torch.where(found, first, -1).double(), mean[0].double()])[None]
-        ranks = self._model.ranks
+        ranks = ranks_beside(self._heads)
         everyone = ranks.exchange(TensorOps(loss.device), [1] * ranks.size).share(mine)[0]
 
         def suspects() -> list[tuple[str, int]]:
@@ -141,7 +143,7 @@ class StepGuard:
                 optimizer.step()
             self._stepped |= moving
         else:
-            for head in self._model.heads:
+            for head in self._heads:
                 head.end_step()
 
 

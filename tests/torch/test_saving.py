@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim.swa_utils import AveragedModel
 
 from mpsoftmax.torch import ArcFace, ShardSGD, keep_sharded, local_state_dict
-from mpsoftmax.torch.distributed import listener, placement
-from mpsoftmax.torch.saving import row_server
+from mpsoftmax.torch.distributed import listener
+from mpsoftmax.torch.saving import row_server, state_dicts
 from tests.reference import assert_close
 from tests.torch.harness import DEVICE
 from tests.torch.ranks import BACKENDS, on_ranks, run_ranks, wait_for
@@ -196,7 +196,7 @@ def test_local_files_load_only_on_their_own_rank(tmp_path):
 @on_ranks(2, ["gloo"])
 def test_a_host_without_room_hears_of_it_at_the_first_step():
     model, ddp, optimizers = start()
-    placement.psutil.virtual_memory = lambda: SimpleNamespace(available=100)
+    state_dicts.psutil.virtual_memory = lambda: SimpleNamespace(available=100)
     if dist.get_rank() == 0:
         with pytest.warns(UserWarning, match=r"all rows of the head take.*head\.save"):
             train(ddp, optimizers, [0])

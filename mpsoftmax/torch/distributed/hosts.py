@@ -90,7 +90,6 @@ class Hosts:
         store = dist.PrefixStore(str(name.item()), address.clone())
         self.listener = Listener(store, group, self.nccl)
         self.syncs = 0
-        self.on_sync: Callable[[int], None] | None = None
         # A row from each rank, and a last row to send.
         self._table = np.zeros((self.size + 1, _COLUMNS), np.int64)
         with torch.inference_mode(False):
@@ -134,8 +133,8 @@ class Hosts:
     def note_sync(self) -> None:
         """At each point of the program that no rank gets through until all have reached it."""
         self.syncs += 1
-        if (on_sync := self.on_sync) is not None:
-            on_sync(self.syncs)
+        if server := self.listener.server:
+            server.note_sync(self.syncs)
 
     def start_meeting(self, call: str, numbers: Sequence[int]) -> Callable[[], list[list[int]]]:
         """The result waits for every rank's numbers."""

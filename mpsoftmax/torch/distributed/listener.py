@@ -13,9 +13,8 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch.distributed as dist
 
@@ -52,6 +51,14 @@ class Waiting(NamedTuple):
     collectives: dict[str, int]  # that it has issued, by group
 
 
+class Server(Protocol):
+    """What hands this rank's rows to the others."""
+
+    def start_serving(self, request: Any) -> None: ...
+    def note_sync(self, syncs: int) -> None: ...
+    def release(self) -> None: ...
+
+
 class Listener:
     """As a context, it announces an error to the other ranks."""
 
@@ -59,10 +66,8 @@ class Listener:
         self.store, self.rank, self.size = store, group.rank(), group.size()
         self._group, self._nccl = weakref.ref(group), nccl
         self.meetings, self.ended, self.stopped = 0, False, False
-        # Whether this rank stays at its program's end, until the others have ended too.
-        self.stays = False
-        self.on_request: Callable[[Any], None] | None = None
-        self.on_poll: Callable[[], None] | None = None
+        # While it has one, this rank stays at its program's end until the others have ended too.
+        self.server: Server | None = None
         self._error: str | None = None
         self._read, self._reading, self._polled = 0, threading.Lock(), time.monotonic()
         self._failures, self._last_failure = 0, ("", 0.0)
@@ -75,7 +80,7 @@ class Listener:
 
     def close(self) -> None:
         """A thread that comes back from PyTorch while Python ends would abort the process."""
-        self.stays, self._error = False, self._error or "the program has ended"
+        self._error = self._error or "the program has ended"
         self._thread.join(GRACE_SECONDS)
 
     def post(self, message: Any) -> None:
@@ -130,8 +135,8 @@ class Listener:
                     self._error = self._error or message.text
                 elif isinstance(message, Waiting):
                     self._waiting.append((message, time.monotonic()))
-                elif (on_request := self.on_request) is not None:
-                    on_request(message)
+                elif server := self.server:
+                    server.start_serving(message)
 
     def _check_those_that_wait(self) -> None:
         waiting, self._waiting, now = self._waiting, [], time.monotonic()
@@ -157,8 +162,8 @@ class Listener:
         """Whether to go on listening."""
         self._read_messages()
         self._check_those_that_wait()
-        if (on_poll := self.on_poll) is not None:
-            on_poll()
+        if server := self.server:
+            server.release()
         if not self.ended and any(other.call is None for other, _ in self._waiting):
             self.store.add("pulse", 1)
         self._polled, (text, when) = time.monotonic(), self._last_failure
@@ -181,7 +186,7 @@ class Listener:
         self.say_waiting(None)
         self.store.add("ended", 1)
         pulse, heard = 0, time.monotonic()
-        while self.stays and self.store.add("ended", 0) < self.size:
+        while self.server and self.store.add("ended", 0) < self.size:
             if pulse != (pulse := self.store.add("pulse", 0)):
                 heard = time.monotonic()
             if not self.poll() or time.monotonic() - heard > _SILENT_SECONDS:
@@ -199,7 +204,7 @@ def _listen(listener: weakref.ref[Listener]) -> None:
     with suppress(RuntimeError):  # The store ends with the job.
         while (alive := listener()) is not None and not alive.stopped and alive.poll():
             if not main.is_alive():
-                return alive.end() if alive.stays else None
+                return alive.end() if alive.server else None
             del alive
             main.join(POLL_SECONDS)
 

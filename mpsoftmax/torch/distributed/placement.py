@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -36,18 +34,14 @@ step_hooks: list[Any] = []
 _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def _nothing() -> None:
-    """A weak reference to no object."""
-
-
 class Placement:
     """What surrounds one head. A copy of the head starts with a new one."""
 
     def __init__(self, head: HeadState) -> None:
         # The model that `keep_sharded` was given.
-        self.model: Callable[[], Module | None] = _nothing
+        self.model: Callable[[], Module | None] = lambda: None
         # The DDP that replicates the head, and why that is an error if it is one.
-        self._replicator: Callable[[], Module | None] = _nothing
+        self._replicator: Callable[[], Module | None] = lambda: None
         self._fault = ""
         self._checked: tuple[int, ...] = ()
         self._first_sample: list[float] | None = None
@@ -92,7 +86,7 @@ class Placement:
         """In each call that trains the head, once its ranks have agreed on it."""
         self.calls += 1
         if self.calls == 1 and head.ranks.size > 1 and head.ranks.rank == 0:
-            _warn_unless_the_whole_fits(head)
+            state_dicts.warn_unless_the_whole_fits(head)
         due = self.calls <= 2 or self.calls % COMPARE_EVERY == 0
         # `fixed_batch` promises a step that waits for nothing, unless DDP waits anyway.
         if due and head.ranks.size > 1 and (self.model() is not None or not head.fixed_batch):
@@ -127,18 +121,6 @@ class Placement:
                 "ShardedHeadStrategy). For a head that belongs to one rank, pass a process_group "
                 "of that rank alone"
             )
-
-
-def _warn_unless_the_whole_fits(head: HeadState) -> None:
-    """Now, and not after the run. An optimizer's file may have two arrays of the weight's size."""
-    size = head.parameters[0][0].nbytes * head.options.num_classes
-    if 3 * size > (free := psutil.virtual_memory().available):
-        warnings.warn(
-            f"all rows of the head take {size / 2**30:.1f} GiB, and its optimizer's state up to "
-            f"twice that. This host has {free / 2**30:.1f} GiB free, so saving a state_dict() may "
-            f"fail: {state_dicts.LEAN_WAYS}",
-            stacklevel=2,
-        )
 
 
 def _is_whole_on_each_rank(head: HeadState) -> bool:

@@ -62,6 +62,7 @@ class WholeRows(_Chunk):
     classes: range
     fetch: Callable[[Tensor], Tensor]
     stamp: Callable[[], Any]
+    owners: Any  # While these live, the other ranks keep their rows.
     # Whether it is a head's or an optimizer's own memory, or else made for a checkpoint.
     live = staged = False
     _kept: tuple[Any, Any] = (None, None)

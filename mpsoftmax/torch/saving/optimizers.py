@@ -14,8 +14,9 @@ from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
 from mpsoftmax.core.matrix import ShardedArray
 from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.modules import Modules, ModuleSet
+from mpsoftmax.torch.modules import Modules, as_one_model, ranks_beside, trained_by
 from mpsoftmax.torch.saving import migrations, state_dicts
+from mpsoftmax.torch.state import heads_in
 
 _KIND = "optimizer"
 # The rest of a parameter group says how this machine runs the optimizer, and is not stored.
@@ -27,7 +28,7 @@ def save_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
 
     Every rank calls it, and writes its own rows of the heads' state. Rank 0 writes the rest.
     """
-    states = _States(ModuleSet(modules), optimizer)
+    states = _States(modules, optimizer)
     team = states.ranks.named("save_optimizer")
     tables, values = raise_on_all_ranks(team, states.describe)
     checkpoint.save(directory, _KIND, tables, values, team)
@@ -38,7 +39,7 @@ def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
 
     Nothing changes on any rank unless every needed file is whole.
     """
-    states = _States(ModuleSet(modules), optimizer)
+    states = _States(modules, optimizer)
     team = states.ranks.named("load_optimizer")
     states.read(*raise_on_all_ranks(team, lambda: states.open(directory)))
 
@@ -52,17 +53,19 @@ def to_host(tensor: Tensor) -> np.ndarray:
 class _States:
     """A table is named by its parameter's place in the optimizer and its key: `0.exp_avg`."""
 
-    def __init__(self, model: ModuleSet, optimizer: torch.optim.Optimizer) -> None:
-        self.ranks, self._optimizer = model.ranks, optimizer
+    def __init__(self, modules: Modules, optimizer: torch.optim.Optimizer) -> None:
+        model = as_one_model(modules)
+        heads = list(heads_in(model).values())
+        self.ranks, self._optimizer = ranks_beside(heads), optimizer
         self._kind = type(optimizer).__name__
-        self._parameters = model.trained_by(optimizer)
+        self._parameters = trained_by(model, optimizer)
         for name, parameter in self._parameters:
             if compat.is_dtensor(parameter):
                 raise ValueError(
                     f"{name} is sharded by FSDP: store this optimizer with "
                     "torch.distributed.checkpoint"
                 )
-        self._heads = {id(p): head for head in model.heads for p in head.parameters}
+        self._heads = {id(p): head for head in heads for p in head.parameters}
 
     def _sharded(self, parameter: Tensor, value: Tensor) -> ShardedArray | None:
         if id(parameter) not in self._heads or value.ndim == 0:

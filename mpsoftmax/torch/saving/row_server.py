@@ -156,10 +156,9 @@ class RowServer:
         self._dropped: dict[int, tuple[dict[int, Any], int | None]] = {}
         self._copying, self._used = threading.Lock(), time.monotonic()
         self._for_gpus: dict[torch.device, tuple[torch.cuda.Stream, Tensor]] = {}
-        self.hosts.on_sync, self._listener.stays = self._note_sync, True
-        self._listener.on_poll, self._listener.on_request = self.release, self._start_serving
+        self._listener.server = self
 
-    def _note_sync(self, syncs: int) -> None:
+    def note_sync(self, syncs: int) -> None:
         for ledger in list(self.ledgers.values()):
             ledger.note_sync(syncs)
 
@@ -188,8 +187,7 @@ class RowServer:
             # Rank 0's store may go with this server, so the others must have seen the last drop.
             elif time.monotonic() - self._used > _LINGERING_SECONDS:
                 del _servers[self.hosts]
-                self.hosts.on_sync = self._listener.on_poll = self._listener.on_request = None
-                self._listener.stays = False
+                self._listener.server = None
 
     def fetch(self, key: Key, mine: Tensor, total: int) -> Tensor:
         """All `total` rows on the host, as of this rank's present moment."""
@@ -228,7 +226,7 @@ class RowServer:
                 self.hosts.gloo.recv([block], rank, tag).wait()
         return int(refusal)
 
-    def _start_serving(self, request: Request) -> None:
+    def start_serving(self, request: Request) -> None:
         if request.rank != self.ranks.rank:
             self.hosts.start_sender(lambda: self._serve(request))
 

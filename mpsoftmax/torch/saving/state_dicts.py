@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from mpsoftmax.torch.state import HeadState, heads_of
 
 StateDict = dict[str, Any]
 _RANGE = "class_range"
-LEAN_WAYS = "save with head.save and save_optimizer, or with torch.distributed.checkpoint"
+_LEAN_WAYS = "save with head.save and save_optimizer, or with torch.distributed.checkpoint"
 
 # For each optimizer, its name in the ledger of each sharded head that it trains.
 watched: weakref.WeakKeyDictionary[Optimizer, dict[HeadState, int]] = weakref.WeakKeyDictionary()
@@ -51,28 +52,41 @@ def _local(value: Any) -> Any:
     return value.local if isinstance(value, WholeRows) else value
 
 
-def whole_rows(head: HeadState, rows: Tensor, place: int, *state: Any) -> WholeRows:
-    """Of the parameter at this place, or of its `state`: an optimizer's name, and a key there."""
-    ledger, total, owners = head.ledger, head.options.num_classes, [head.module(), *state[2:]]
+def _lack_of_room(size: int) -> str | None:
+    if size <= (free := psutil.virtual_memory().available):
+        return None
+    return f"{size / 2**30:.1f} GiB, and this host has {free / 2**30:.1f} GiB free: {_LEAN_WAYS}"
+
+
+def warn_unless_the_whole_fits(head: HeadState) -> None:
+    """Now, and not after the run. An optimizer's file may have two arrays of the weight's size."""
+    if lack := _lack_of_room(3 * head.parameters[0][0].nbytes * head.options.num_classes):
+        text = f"all rows of the head take, with an optimizer's state_dict(), up to {lack}"
+        warnings.warn(text, stacklevel=2)
+
+
+def _whole_rows(
+    head: HeadState, rows: Tensor, place: int, optimizer: Any = None, name: str | None = None
+) -> WholeRows:
+    """Of the parameter at this place, or of the state that an optimizer keeps for it by `name`."""
+    ledger, total = head.ledger, head.options.num_classes
     assert ledger is not None
-    optimizer, name = state[:2] or (None, None)
-    key = (ledger.name, optimizer, place, name)
+    key = (ledger.name, None if optimizer is None else watched[optimizer][head], place, name)
 
     def fetch(local: Tensor) -> Tensor:
-        live, size = ledger.find(key), local[0].nbytes * total
+        live = ledger.find(key)
         if head.in_users_graph:
-            raise RuntimeError(f"the replays of your CUDA graph cannot be counted: {LEAN_WAYS}")
-        if owners and live is not None and live.untyped_storage() is not local.untyped_storage():
+            raise RuntimeError(f"the replays of your CUDA graph cannot be counted: {_LEAN_WAYS}")
+        if live is not None and live.untyped_storage() is not local.untyped_storage():
             raise RuntimeError("the head has moved or loaded since this state dict was taken")
-        if size > (free := psutil.virtual_memory().available):
-            raise MemoryError(
-                f"all rows of the head take {size / 2**30:.1f} GiB, and this host has "
-                f"{free / 2**30:.1f} GiB free: {LEAN_WAYS}"
-            )
+        if lack := _lack_of_room(local[0].nbytes * total):
+            raise MemoryError(f"all rows of the head take {lack}")
         return ledger.server.fetch(key, local, total)
 
     # On the meta device, a parameter has all rows.
-    return WholeRows(rows[: len(head.classes)], head.classes, total, fetch, lambda: ledger.stamp)
+    entry = WholeRows(rows[: len(head.classes)], head.classes, total, fetch, lambda: ledger.stamp)
+    entry.owners = (head.module(), optimizer)
+    return entry
 
 
 def mark(head: HeadState, state: StateDict, prefix: str) -> None:
@@ -80,7 +94,7 @@ def mark(head: HeadState, state: StateDict, prefix: str) -> None:
     options, seed, calls = head.options, head.sampling.seed, head.sampling.calls
     for place, name in enumerate(("weight", "bias")) if head.ranks.size > 1 else ():
         if prefix + name in state:
-            state[prefix + name] = whole_rows(head, state[prefix + name], place)
+            state[prefix + name] = _whole_rows(head, state[prefix + name], place)
     # The sign tells of a margin in files that keep only tensors. Old ones would lack a new key.
     stop = -options.num_classes if options.margin else options.num_classes
     record = torch.tensor([0, stop, seed % 2**63, calls], device="cpu")
@@ -192,9 +206,7 @@ def _mark_states(optimizer: Optimizer, state: StateDict) -> None:
         entry = state["state"][key] = dict(state["state"][key])
         for name, value in entry.items():
             if isinstance(value, Tensor) and value.shape == head.parameters[place].shape:
-                entry[name] = whole_rows(
-                    head, value, place, watched[optimizer][head], name, optimizer
-                )
+                entry[name] = _whole_rows(head, value, place, optimizer, name)
             elif isinstance(value, Tensor) and value.ndim:
                 entry[name] = ShardSummary(value, head.classes, len(value))
 
