@@ -50,7 +50,8 @@ class Contender:
     def first_gradient(self, rows: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
         """Of these rows, read off the first step's change to them."""
         change = before.double() - self.weight.detach()[rows].double()
-        return change / self.optimizer.param_groups[0]["lr"] - SGD["weight_decay"] * before.double()
+        group = self.optimizer.param_groups[0]
+        return change / group["lr"] - group["weight_decay"] * before.double()
 
     def sampled_rows(self) -> torch.Tensor:
         """Of the first step."""
@@ -69,11 +70,16 @@ _KINDS = {
 
 class Ours(Contender):
     def __init__(
-        self, classes: int, kind: bool | str = True, momentum: float = 0.9, **options: object
+        self,
+        classes: int,
+        kind: bool | str = True,
+        momentum: float = SGD["momentum"],
+        decay: float = SGD["weight_decay"],
+        **options: object,
     ) -> None:
         head = ShardedSoftmaxHead(classes, WIDTH, device="meta", **_KINDS[kind], **options)
         self.head, self.kind = head.to_empty(device="cuda"), kind
-        self.weight, self.optimizer = head.weight, ShardSGD(head, **SGD | {"momentum": momentum})
+        self.weight, self.optimizer = head.weight, ShardSGD(head, SGD["lr"], momentum, decay)
         fill(self.weight)
         for buffer in head.buffers():
             buffer.zero_()
@@ -92,6 +98,18 @@ class OursOverScores(Ours):
         with torch.autocast("cuda", torch.bfloat16):
             target, others, _ = self.head.scores(x, labels)
         return functional.softplus(others - SCALE * arcface(target / SCALE)).mean()
+
+
+class OursWithLabels(Ours):
+    """The same loss, though each row names seven more classes and so gets them apart."""
+
+    def loss(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        classes = len(self.weight)
+        several = (labels[:, None] + torch.arange(8, device=x.device) * (classes // 9)) % classes
+        with torch.autocast("cuda", torch.bfloat16):
+            targets, others, _ = self.head.scores(x, several)
+        others = torch.logaddexp(others, targets[:, 1:].logsumexp(1))
+        return functional.softplus(others - SCALE * arcface(targets[:, 0] / SCALE)).mean()
 
 
 class OursAdamW(Ours):

@@ -33,8 +33,12 @@ def exact(
     weight: torch.Tensor,
     margin: bool | str = True,
     softcap: float | None = None,
+    drawn: torch.Tensor | None = None,
 ) -> Exact:
-    """ArcFace, no margin, or the first step of "filtered", "curricular" or "magface"."""
+    """ArcFace, no margin, or the first step of "filtered", "curricular" or "magface".
+
+    With `drawn`, the gradient for each row's other classes comes from its (B, k) of those.
+    """
     x = x.detach().double().requires_grad_()
     stops = range(len(weight), 0, -CHUNK)
     own = _cosines(x.detach(), weight[labels].detach().double()).diagonal()
@@ -55,7 +59,7 @@ def exact(
         return x.norm(dim=1).clamp(10, 110)
 
     def chunk(stop: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The chunk's rows, its logits, and the sum of the targets' among them."""
+        """The chunk's rows, its logits, and (B,) the targets' among them or 0."""
         start = max(stop - CHUNK, 0)
         rows = weight[start:stop].detach().double().requires_grad_()
         here = ((labels >= start) & (labels < stop)).nonzero()[:, 0]
@@ -63,15 +67,22 @@ def exact(
         logits = with_margin(_cosines(x, rows), targets) if margin else x @ rows.T
         if softcap is not None:
             logits = softcap * torch.tanh(logits / softcap)
-        return rows, logits, logits[targets].sum()
+        return rows, logits, logits.new_zeros(len(x)).index_put((here,), logits[targets])
 
     with torch.no_grad():
         parts = [(logits.logsumexp(1), target) for _, logits, target in map(chunk, stops)]
         log_total = torch.stack([part for part, _ in parts]).logsumexp(0)
-        loss = log_total.mean() - sum(target for _, target in parts) / len(x)
+        losses = log_total - sum(target for _, target in parts)
+        loss, misses = losses.mean(), -(-losses).expm1()
     for stop in reversed(stops):
         rows, logits, target = chunk(stop)
-        (((logits - log_total[:, None]).exp().sum() - target) / len(x)).backward()
+        if drawn is None:
+            objective = (logits - log_total[:, None]).exp().sum(1) - target
+        else:
+            places = drawn - (stop - len(rows))
+            inside = places.clamp(0, len(rows) - 1)
+            objective = misses * ((logits.gather(1, inside) * (inside == places)).mean(1) - target)
+        objective.mean().backward()
     if margin == "magface":
         penalty = 35 * (lengths() / 110**2 + 1 / lengths()).mean()
         penalty.backward()

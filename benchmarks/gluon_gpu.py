@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.gluon_head import MARGIN, SGD, WIDTH, head_step, inputs, make_head
+from benchmarks.watch_draws import watching_draws
 from mpsoftmax.gluon.compat import mx
 
 BATCH, GPU = 1024, mx.gpu(0)
@@ -30,6 +31,7 @@ HEADS = {
     "cuda, float16": FLOAT16,
     "cuda, float16, memory_budget=0": FLOAT16 | {"memory_budget": 0},
     "cuda, float16, sample_rate=0.1": FLOAT16 | {"sample_rate": 0.1},
+    "cuda, float16, 16 draws": FLOAT16 | {"gradient_samples": 16},
     "cuda, float32": {"engine": "cuda"},
     "cuda, float32, memory_budget=0": {"engine": "cuda", "memory_budget": 0},
     "native": {"engine": "native"},
@@ -47,8 +49,10 @@ def through_normalisation(gradient: np.ndarray, a: np.ndarray) -> np.ndarray:
     return (gradient - unit * (gradient * unit).sum(1, keepdims=True)) / lengths
 
 
-def exact_step(x: np.ndarray, labels: np.ndarray, weight: np.ndarray) -> list[np.ndarray]:
-    """The losses, the embeddings' gradient and the last rows' gradient, in float64."""
+def exact_step(
+    x: np.ndarray, labels: np.ndarray, weight: np.ndarray, drawn: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """The losses, the embeddings' gradient and the last rows' gradient, given any draws."""
     scaled, targets = unit_rows(x)[0] * MARGIN.scale, unit_rows(weight[labels])[0]
 
     def block(start: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -68,6 +72,10 @@ def exact_step(x: np.ndarray, labels: np.ndarray, weight: np.ndarray) -> list[np
     total = others + np.exp(target)
     slope = -others / total * np.sin(angle + MARGIN.margin) / np.sin(angle)
     exponentials, _, is_target = block(max(len(weight) - CHECKED_ROWS, 0))
+    if drawn is not None:
+        weighted = others * np.mean([unit_rows(weight[column])[0] for column in drawn.T], 0)
+        last = np.arange(len(weight))[-CHECKED_ROWS:]
+        exponentials = others * (drawn[:, :, None] == last).mean(1)
     for_rows = (exponentials / total + is_target * slope).T @ scaled
     return [
         (np.log(total) - target)[:, 0],
@@ -126,8 +134,11 @@ def bare_products(classes: int, dtype: str) -> dict:
 def sharded_head(weight: np.ndarray, expected: list[np.ndarray], options: dict) -> dict:
     before, head = free_memory(), make_head(len(weight), [GPU], **options)
     step, (parameter,) = head_step(head, [GPU], BATCH), head.collect_params().values()
-    (losses,), (x_gradient,) = step(batch_size=1)
+    with watching_draws() as drawn:
+        (losses,), (x_gradient,) = step(batch_size=1)
     rows = np.arange(len(weight))[-CHECKED_ROWS:]
+    if drawn:
+        expected = exact_step(*inputs(BATCH, len(weight)), weight, drawn[0].asnumpy())
     if head.sample_rate < 1:
         sample = np.flatnonzero((head.get_weight() != weight).any(1))
         x, labels = inputs(BATCH, len(weight))

@@ -27,10 +27,12 @@ from benchmarks.contenders import (
     Ours,
     OursAdamW,
     OursOverScores,
+    OursWithLabels,
     fill,
 )
 from benchmarks.exact import CHUNK, exact
 from benchmarks.plot import plot_steps
+from benchmarks.watch_draws import watching_draws
 from mpsoftmax.core.initial import random_rows
 from mpsoftmax.torch import ShardedSoftmaxHead
 
@@ -56,6 +58,16 @@ def cases(insightface: Path) -> dict[str, tuple[int, int, float, dict[str, Calla
     }
     heavy = {"bfloat16 rows": partial(Ours, weight_dtype="bfloat16")}
     light = {"bfloat16 rows, no momentum": partial(Ours, weight_dtype="bfloat16", momentum=0)}
+    drawing = partial(Ours, gradient_samples=16)
+    plain = partial(drawing, momentum=0, decay=0)
+    draws = {
+        "exact, plain SGD": partial(Ours, momentum=0, decay=0),
+        "draws, plain SGD": plain,
+        "draws, plain SGD, int8": partial(plain, compute_dtype="int8"),
+        "draws": drawing,
+        "draws, bfloat16 rows": partial(drawing, weight_dtype="bfloat16"),
+    }
+    most = {"draws, plain SGD, bfloat16 rows": partial(plain, weight_dtype="bfloat16")}
     return {
         "million": (1024, MILLION, 1.0, {**pair, **lean, **others}),
         "losses": (
@@ -64,6 +76,10 @@ def cases(insightface: Path) -> dict[str, tuple[int, int, float, dict[str, Calla
             1.0,
             {"mpsoftmax": Ours, "over scores": OursOverScores, **losses},
         ),
+        "labels": (1024, MILLION, 1.0, {"over scores": OursOverScores, "8 labels": OursWithLabels}),
+        "draws": (1024, MILLION, 1.0, draws),
+        "draws-large-batch": (4096, 2**18, 1.0, {"mpsoftmax": Ours, "draws": drawing}),
+        "draws-75": (1024, 75_000_000, 1.0, most),
         "sub-centers": (1024, 2**18, 1.0, centers),
         "bfloat16": (1024, MILLION, 1.0, heavy | light),
         "large-batch": (4096, 2**18, 1.0, pair),
@@ -93,13 +109,22 @@ def checked_first_step(
     if narrow := weight.dtype == torch.bfloat16:
         # An ordinary step would be lost among the rounding errors.
         contender.optimizer.param_groups[0]["lr"] = 1e6
-    if rate == 1:
+    draws = isinstance(contender, Ours) and contender.head.gradient_samples
+    if rate == 1 and not draws:
         before, expected = weight[rows], exact(x, labels, weight, contender.kind)
         timing.free_memory()
     started = time.perf_counter()
-    loss = contender.step(x, labels)
+    with watching_draws() as drawn:
+        loss = contender.step(x, labels)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - started
+    if draws:
+        # The card may have no room for the first weights beside these.
+        after = weight[rows]
+        fill(weight)
+        before = weight[rows]
+        expected = exact(x, labels, weight, contender.kind, drawn=drawn[0].long())
+        weight[rows] = after
     if rate < 1:
         sample, initial = contender.sampled_rows(), torch.empty_like(weight)
         fill(initial)
@@ -172,18 +197,20 @@ def main() -> None:
             if args.only in name
         }
         # At odd sizes cuBLAS leaves its fast kernels, and the bare products are no floor.
-        if case in ("million", "large-batch", "bfloat16"):
+        if case in ("million", "large-batch", "bfloat16", "draws", "draws-large-batch"):
             runs["three bare products"] = partial(timing.time_bare_products, batch, classes, WIDTH)
         for name, row in timing.in_rounds(runs, args.rounds).items():
             results.add(**where, head=name, **row)
         timing.free_memory()
         if case == "capacity-75":
             results.add(**where, head="making the head", **making(classes))
-    if "million" in args.cases:
-        # Last, since the profiler slows every later launch.
-        step = partial(Ours(MILLION).step, *inputs(1024, MILLION))
-        timing.time_steps(step)
-        results.add(case="million", head="mpsoftmax, by kernel", profile=timing.print_profile(step))
+    # Last, since the profiler slows every later launch.
+    for case, name in {"million": "mpsoftmax", "draws": "draws, plain SGD"}.items():
+        if case in args.cases:
+            make = cases(args.insightface)[case][3][name]
+            step = partial(make(MILLION).step, *inputs(1024, MILLION))
+            timing.time_steps(step)
+            results.add(case=case, head=f"{name}, by kernel", profile=timing.print_profile(step))
     if args.plot:
         plot_steps(
             results.head["card"], [r for r in results.rows if r["case"] == args.cases[0]], args.plot

@@ -1,4 +1,4 @@
-"""The README's plot of one case of `benchmarks.head`."""
+"""The docs' plots, of `benchmarks.head` and `benchmarks.places`."""
 
 from pathlib import Path
 
@@ -30,4 +30,15 @@ def plot_steps(card: str, rows: list[dict], path: Path) -> None:
     axes.invert_yaxis()
     first = rows[0]
     figure.suptitle(f"ArcFace head, {first['classes']:,} classes, batch {first['batch']}, {card}")
+    figure.savefig(path, dpi=130)
+
+
+def plot_accuracy(title: str, rows: list[dict], path: Path) -> None:
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for row in rows:
+        axes.plot(row["seconds"], row["accuracies"], marker=".", label=row["head"])
+    axes.set(title=title, xlabel="Seconds of training", ylabel="Top-1 accuracy")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=130)

@@ -147,6 +147,8 @@ def main() -> None:
             runs["PyTorch alone"] = pytorch_alone
         if classes == 2**17:
             runs["three bare products"] = partial(timing.time_bare_products, BATCH, classes, WIDTH)
+            drawing = partial(OneOfMany, gradient_samples=16)
+            runs["16 draws"] = partial(measure, drawing, BATCH, classes, rate)
             runs["in the caller's graph"] = partial(measure, Captured, BATCH, classes, rate)
         for name, row in timing.in_rounds(runs, args.rounds).items():
             results.add(case=case, classes=classes, sample_rate=rate, head=name, **row)

@@ -21,9 +21,9 @@ WIDTH, HISTORY, PADDING = 64, 50, 0
 class Recommender(nn.Module):
     """SASRec: a causal transformer over a user's items."""
 
-    def __init__(self, items, sample_rate):
+    def __init__(self, items, **options):
         super().__init__()
-        self.head = ShardedSoftmaxHead(items, WIDTH, sample_rate=sample_rate)
+        self.head = ShardedSoftmaxHead(items, WIDTH, **options)
         self.items = ShardedEmbedding(self.head, padding_idx=PADDING)
         self.places, self.dropout = nn.Embedding(HISTORY, WIDTH), nn.Dropout(0.1)
         layer = nn.TransformerEncoderLayer(WIDTH, 1, WIDTH, 0.1, batch_first=True, norm_first=True)
@@ -65,6 +65,7 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("purchases")
 parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--sample-rate", type=float, default=1.0)
+parser.add_argument("--gradient-samples", type=int)
 parser.add_argument("--seed", type=int, default=0)
 arguments = parser.parse_args()
 
@@ -78,7 +79,8 @@ training = [items[:-2][-HISTORY - 1 :] for items in histories if len(items) >= 4
 
 torch.manual_seed(arguments.seed)
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = Recommender(int(purchases[:, 1].max()) + 1, arguments.sample_rate).to(device)
+options = {"sample_rate": arguments.sample_rate, "gradient_samples": arguments.gradient_samples}
+model = Recommender(int(purchases[:, 1].max()) + 1, **options).to(device)
 optimizer, best = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True), (-1.0, 0.0, 0)
 for epoch in range(1, arguments.epochs + 1):
     model.train()
