@@ -30,7 +30,8 @@ CPU_BATCH, CPU_CLASSES, CPU_CONTEXTS = 512, 100_000, [mx.cpu(i) for i in range(4
 
 
 def inputs(batch: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    generator = np.random.default_rng(0)
+    # With the head's own seed, each embedding would be a multiple of a class's row.
+    generator = np.random.default_rng(1)
     return generator.standard_normal((batch, WIDTH), np.float32), generator.integers(
         classes, size=batch
     )
