@@ -115,7 +115,7 @@ class CudaHolder(ShardHolder):
             steps[role] = SGDStep(velocity, *rates, optimizer.rescale_grad, limit)
         (backward,) = self.queue.passes()
         assert isinstance(backward, BackwardPass)
-        self._engine.step_sgd(backward, steps)
+        self._engine.update([backward], steps.get("weight"), steps.get("bias"))
 
     def end_step(self) -> None:
         deferred = self.stores_gradient and bool(self.queue)

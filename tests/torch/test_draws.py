@@ -175,7 +175,7 @@ def test_skipping_the_rows_without_a_gradient_changes_no_bit(dtype, monkeypatch)
             seen += backward(head, problem)
             optimizer.step()
         results.append([*seen, head.weight])
-        monkeypatch.setattr("mpsoftmax.engines.triton.engine._reaches_few_rows", lambda _: False)
+        monkeypatch.setattr("mpsoftmax.engines.triton.engine.reaches_few_rows", lambda _: False)
     assert len(listed) == 2
     assert all(map(torch.equal, *results))
 

@@ -14,13 +14,13 @@ import numpy as np
 
 from mpsoftmax.core.budget import MemoryBudget
 from mpsoftmax.core.draws import Draws
-from mpsoftmax.core.engine import BlockGradients, BlockLogits, FusedMargin, Update
+from mpsoftmax.core.engine import BlockGradients, BlockLogits, FusedMargin
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.passes import BackwardPass, ForwardPass, Gradient, Sums
 from mpsoftmax.engines.cuda.batch import KernelBatch, batch_of, labelled_of, prepare_batch
 from mpsoftmax.engines.cuda.blocks import BlockWork, cut_into_blocks, padded
-from mpsoftmax.engines.cuda.gradient import PassGradient, SGDStep
+from mpsoftmax.engines.cuda.gradient import PassGradient
 from mpsoftmax.engines.cuda.launch import Constants, KernelOps, Launcher, thread_each, warp_each
 from mpsoftmax.engines.cuda.smoothing import add_class_rows, full_report
 
@@ -143,20 +143,18 @@ class CudaEngine:
                     gradient.store(product, "bias", result.bias, add=number > 0)
             yield block, result
 
-    def update(self, passes: Sequence[BackwardPass], weight: Update, bias: Update | None) -> bool:
-        """MXNet's optimizers are no `Update`: its trainer calls `step_sgd`."""
-        return False
-
-    def step_sgd(self, backward: BackwardPass, steps: dict[str, SGDStep]) -> None:
-        """Update "weight", "bias" or both from one pass."""
+    def update(self, passes: Sequence[BackwardPass], weight: Any, bias: Any) -> bool:
+        """It takes one pass, and an `SGDStep` for each array that is not frozen."""
+        (backward,), steps = passes, {"weight": weight, "bias": bias}
         gradient = PassGradient(self._work, backward)
         for block in backward.forward.blocks:
             product = gradient.product(block)
-            for role, step in steps.items():
-                gradient.apply(product, role, step)
+            for role in filter(steps.get, steps):
+                gradient.apply(product, role, steps[role])
+        return True
 
     def squared_norm(self, backward: BackwardPass, roles: Sequence[str]) -> Array:
-        """(1,), of one pass's gradient. It costs a product that `step_sgd` repeats."""
+        """(1,), of one pass's gradient. It costs a product that `update` repeats."""
         gradient, blocks = PassGradient(self._work, backward), backward.forward.blocks
         squares = self._ops.empty((len(roles), blocks[-1].stop))
         for block in blocks:

@@ -165,29 +165,3 @@ def weighted_embeddings(
     factor = _softmax_factor(softmax, rows, real) * tl.load(slopes + rows * slope_stride, real, 0.0)
     values = tl.load(x + rows * TILING.width + columns, inside, 0.0)
     tl.store(out + rows * out_stride + columns, values * factor, inside)
-
-
-@triton.jit(do_not_specialize=["count"])
-def sum_terms(
-    arrays: tl.tuple, BY_ROW: tl.constexpr, count: tl.tensor, TILING: tl.constexpr
-) -> None:
-    """Add up `x[picks] * slopes` for each of the sorted `targets`, in order and without atomics.
-
-    The sum goes to its first place in that order, or to its row, and that place to `sum_places`.
-    """
-    x, picks, slopes, targets, order, sums, sum_places = arrays
-    places, columns, real, _ = row_tile(count, TILING)
-    target = tl.load(targets + places, real, -1)
-    first = (target >= 0) & (target != tl.load(targets + places - 1, real & (places > 0), -1))
-    total, member, adding = tl.zeros((TILING.rows, TILING.columns), tl.float32), places, first
-    while tl.max(adding.to(tl.int32)) > 0:
-        term = tl.load(order + member, adding, 0)
-        row = term if picks is None else tl.load(picks + term, adding, 0)
-        terms = tl.load(x + row * TILING.width + columns, adding & (columns < TILING.width), 0.0)
-        total += terms * tl.load(slopes + term, adding, 0.0)
-        member += 1
-        adding &= tl.load(targets + member, adding & (member < count), -1) == target
-    if BY_ROW:
-        places = target.to(tl.int64)
-    tl.store(sums + places * TILING.width + columns, total, first & (columns < TILING.width))
-    tl.store(sum_places + target, places, first)

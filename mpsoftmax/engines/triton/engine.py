@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ from mpsoftmax.engines.triton import (
 )
 from mpsoftmax.engines.triton.class_rows import ClassRows, GradientTerms, Operand
 from mpsoftmax.engines.triton.fused_loss import fused_loss
+from mpsoftmax.engines.triton.row_sums import RowSums, reaches_few_rows
 from mpsoftmax.engines.triton.scan_tiles import TILE_PADDING, Card
 
 # For a block's exponentials, operand rows and gradient rows, and some (B, D) arrays beside them.
@@ -42,14 +43,6 @@ _ALIGNMENT = 16
 
 def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-class _RowSums(NamedTuple):
-    """The targets' and the draws' terms, added up for each row of the weight that has any."""
-
-    places: Tensor  # (rows,) each one's place in `sums`, or -1
-    sums: Tensor
-    sorted_rows: Tensor  # of the terms
 
 
 class TritonEngine(BlockwiseEngine):
@@ -222,21 +215,9 @@ class TritonEngine(BlockwiseEngine):
             smoothing = terms.smoothing and terms.smoothing.weight
             yield block, gradient, GradientTerms(product, stride, *found[:2], smoothing)
 
-    def _row_sums(self, terms: ExtraTerms) -> _RowSums:
-        (count, width), rows, picks = terms.x.shape, terms.lead.blocks[-1].stop, None
-        places = torch.full((rows,), -1, dtype=torch.int32, device=self._device)
-        targets = terms.targets if terms.centers is None else terms.targets + terms.centers
-        slopes = terms.target_slopes.contiguous()
-        if terms.drawn is not None:
-            own = (targets, self.ops.index_range(count), slopes)
-            targets, picks, slopes = map(torch.cat, zip(own, terms.drawn))
-        # A radix sort's time follows its keys' width.
-        targets, order = (targets.int() if rows < 2**31 else targets).sort(stable=True)
-        by_row = picks is not None and len(targets) > rows
-        sums = self.ops.empty((rows if by_row else len(targets), width))
-        arrays = (terms.x, picks, slopes, targets, order, sums, places)
-        self._launch(batch_rows.sum_terms, (len(targets), width), arrays, by_row)
-        return _RowSums(places, sums, targets)
+    def _row_sums(self, terms: ExtraTerms) -> RowSums:
+        with self._on_device():
+            return RowSums.of(terms)
 
     def finish_gradient(self, terms: ExtraTerms, products: BlockGradients) -> BlockGradients:
         rows, kernel = _class_rows(_leading_pass(terms)), class_rows.finish_gradient
@@ -259,7 +240,7 @@ class TritonEngine(BlockwiseEngine):
         gradients = self._products(terms, None, dtype if terms.exact else None)
         # A copy that is out of date needs every row too.
         current = copy is None or (copy is self.copy.lease and self.copy.is_of(forward.weight))
-        if current and not weight.moves_every_row and _reaches_few_rows(terms):
+        if current and not weight.moves_every_row and reaches_few_rows(terms):
             self._step_listed_rows(terms, weight, copy)
         else:
             gradients = self._step_blocks(terms, weight, copy, gradients)
@@ -281,19 +262,11 @@ class TritonEngine(BlockwiseEngine):
             yield block, gradient
 
     def _step_listed_rows(self, terms: ExtraTerms, weight: Any, copy: Lease | None) -> None:
-        """Only the targets and the drawn classes, each at its first place in the sorted terms."""
-        forward, found, (kernel, step) = (
-            terms.lead,
-            self._row_sums(terms),
-            updates.kernel_for(weight),
-        )
-        listed = found.sorted_rows.long().clamp_(min=0)
-        places = torch.arange(len(listed), dtype=torch.int32, device=self._device)
-        first = (found.places[listed] == places).float()
-        rows = _class_rows(forward)._replace(sample=listed, in_use=first)
+        """Only the targets and the drawn classes."""
+        forward, (kernel, step) = terms.lead, updates.kernel_for(weight)
+        rows, parts = self._row_sums(terms).as_block(_class_rows(forward))
         operand = self._target(forward, copy.array if copy else None, range(len(forward.weight)))
-        parts = GradientTerms(None, 0, places, found.sums, None)
-        self._launch(kernel, found.sums.shape, (rows, parts, operand), step, 0)
+        self._launch(kernel, parts.target_sums.shape, (rows, parts, operand), step, 0)
 
     def _may_copy(self, forward: ForwardPass) -> bool:
         needed = forward.options.unit_weights or not _weight_is_operand(forward)
@@ -345,13 +318,6 @@ def _leading_pass(terms: ExtraTerms) -> ForwardPass:
             if forward.raw_rows:
                 forward.raw_rows, forward.kept = False, {}
     return terms.lead
-
-
-def _reaches_few_rows(terms: ExtraTerms) -> bool:
-    """Whether the gradient is zero but for fewer terms than the weight has rows."""
-    if terms.exact or terms.smoothing is not None or terms.drawn is None:
-        return False
-    return len(terms.targets) + len(terms.drawn.rows) <= len(terms.lead.weight)
 
 
 def _class_rows(forward: ForwardPass) -> ClassRows:
