@@ -37,12 +37,13 @@ class _Formula(NamedTuple):
     bias: Tensor | None
     cap: float | None
     dtype: torch.dtype
+    gradient_samples: int | None
     sign: int = 0
 
     @property
     def logits(self) -> PendingLogits:
-        layer = Matrix(self.weight, self.bias)
-        return PendingLogits(layer, self.hidden, 1 / (self.cap or 1), self.cap)
+        layer, scale = Matrix(self.weight, self.bias), 1 / (self.cap or 1)
+        return PendingLogits(layer, self.hidden, scale, self.cap, None, self.gradient_samples)
 
     def compute(self) -> Tensor:
         bias = None if self.bias is None else self.bias.to(self.weight.dtype)
@@ -85,7 +86,8 @@ def defer(logits: PendingLogits, on_read: Callable[[], None]) -> Tensor:
     hidden = loss_in_layer(logits.layer, logits.hidden.flatten(0, -2), copy_operands)
     # Under autocast, Accelerate would make the logits float32.
     dtype = torch.float32 if autocast else hidden.dtype
-    formula = _Formula(hidden.view(logits.hidden.shape), copies[0], copies[1], logits.cap, dtype)
+    hidden, (weight, bias) = hidden.view(logits.hidden.shape), copies
+    formula = _Formula(hidden, weight, bias, logits.cap, dtype, logits.gradient_samples)
     return DeferredLogits.of(formula, on_read)
 
 

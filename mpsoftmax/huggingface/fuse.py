@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from mpsoftmax.core.draws import check_gradient_samples
 from mpsoftmax.huggingface.deferred import defer
 from mpsoftmax.huggingface.logits import PendingLogits
 from mpsoftmax.huggingface.output_layer import CannotFuse, is_linear, mobilebert_product
@@ -22,15 +23,21 @@ from mpsoftmax.huggingface.output_layer import CannotFuse, is_linear, mobilebert
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def fuse_loss(model: Model, *, keep_eval_logits: bool = True) -> Model:
+def fuse_loss(
+    model: Model, *, keep_eval_logits: bool = True, gradient_samples: int | None = None
+) -> Model:
     """Make a language model compute its loss with `linear_cross_entropy`, and return it.
 
     `model` may be wrapped, as by PEFT. A call with labels then returns no logits, and a call
     without labels is unchanged. So is evaluation, which is a call in eval mode without gradients,
     unless `keep_eval_logits` is False. `Trainer` gets logits that are computed only if it reads
     them, which its label smoothing and its evaluation of the loss alone do not.
+
+    `gradient_samples` is that of `linear_cross_entropy`. To change it between steps, call this
+    again, or assign the attribute of that name on the transformers model itself.
     """
     inner = _language_model(model)
+    vars(inner)["gradient_samples"] = check_gradient_samples(gradient_samples)
     # Pickling brings the class's own method back.
     has_own_forward = getattr(inner.forward, "__func__", None) is type(inner).forward
     if has_own_forward or "_unfused_forward" not in vars(inner):
@@ -107,7 +114,7 @@ def _call_fused(
         return unfused()
     if model.config.model_type == "mobilebert":
         layer = model.cls.predictions
-    with _replaced(model, layer, pending := _PendingLayer(layer)):
+    with _replaced(model, layer, pending := _PendingLayer(layer, model.gradient_samples)):
         output = unfused()
     if not pending.was_called:
         _say_not_fused(model, "the model does not call its output layer")
@@ -132,9 +139,9 @@ def _call_unfused(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 class _PendingLayer(nn.Module):
     """Takes the output layer's place for one call."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, gradient_samples: int | None) -> None:
         super().__init__()
-        vars(self).update(_layer=layer, was_called=False)
+        vars(self).update(_layer=layer, _samples=gradient_samples, was_called=False)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
@@ -142,8 +149,10 @@ class _PendingLayer(nn.Module):
     def forward(self, hidden: Tensor) -> PendingLogits:
         vars(self)["was_called"] = True
         if is_linear(self._layer):
-            return PendingLogits(self._layer, hidden)
-        return PendingLogits(*mobilebert_product(self._layer, hidden))
+            return PendingLogits(self._layer, hidden, gradient_samples=self._samples)
+        return PendingLogits(
+            *mobilebert_product(self._layer, hidden), gradient_samples=self._samples
+        )
 
 
 @contextmanager

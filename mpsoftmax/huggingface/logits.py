@@ -31,6 +31,7 @@ class PendingLogits:
     scale: float = 1.0
     cap: float | None = None
     offset: Tensor | None = None  # (C,)
+    gradient_samples: int | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -138,12 +139,11 @@ def cross_entropy(logits: PendingLogits, target: Tensor, **options: Any) -> Tens
             _refuse(f"cross_entropy with {deprecated}")
     if logits.hidden.ndim != 2:
         _refuse(f"cross_entropy over axis 1 of {tuple(logits.shape)}")
+    options.update(softcap=logits.cap, gradient_samples=logits.gradient_samples)
 
     def loss(*arguments: Any) -> Tensor:
         hidden, weight, bias = logits.operands(*arguments)
         labels = target.to(hidden.device)
-        return linear_cross_entropy(
-            hidden, weight, labels, linear_bias=bias, softcap=logits.cap, **options
-        )
+        return linear_cross_entropy(hidden, weight, labels, linear_bias=bias, **options)
 
     return loss_in_layer(logits.layer, logits.hidden, loss).to(target.device)

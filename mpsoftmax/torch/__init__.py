@@ -13,7 +13,7 @@ from mpsoftmax.torch.distributed.ddp import keep_sharded
 from mpsoftmax.torch.embedding import ShardedEmbedding
 from mpsoftmax.torch.guard import StepGuard
 from mpsoftmax.torch.head import ShardedSoftmaxHead
-from mpsoftmax.torch.linear_loss.function import linear_cross_entropy
+from mpsoftmax.torch.linear_loss.function import linear_cross_entropy, linear_log_probs
 from mpsoftmax.torch.optim import ShardAdamW, ShardSGD
 from mpsoftmax.torch.saving.optimizers import load_optimizer, save_optimizer
 from mpsoftmax.torch.saving.state_dicts import local_state_dict
@@ -33,6 +33,7 @@ __all__ = [
     "clip_grad_norm_",
     "keep_sharded",
     "linear_cross_entropy",
+    "linear_log_probs",
     "load_optimizer",
     "local_state_dict",
     "save_optimizer",

@@ -16,7 +16,15 @@ from triton.runtime.jit import JITFunction
 from mpsoftmax.engines import choice
 from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.engines.triton import scan_tiles
-from mpsoftmax.torch import ArcFace, ShardAdamW, ShardedSoftmaxHead, ShardSGD
+from mpsoftmax.torch import (
+    ArcFace,
+    ShardAdamW,
+    ShardedSoftmaxHead,
+    ShardSGD,
+    linear_cross_entropy,
+    linear_log_probs,
+)
+from mpsoftmax.torch.linear_loss import chunks
 
 DRAWS = {"gradient_samples": 2}
 # For every card: one step for each tiling.
@@ -57,7 +65,7 @@ def only_compile(capability, names=None):
     scan_tiles.has_hopper_features = lambda _: hopper
     # What no kernel has written must still do as an index.
     TensorOps.empty = lambda *arguments: empty(*arguments).zero_()
-    torch.empty_like = torch.zeros_like
+    torch.empty_like, torch.Tensor.new_empty = torch.zeros_like, torch.Tensor.new_zeros
 
 
 def step(optimizer=ShardSGD, labels=1, **options):
@@ -71,8 +79,20 @@ def step(optimizer=ShardSGD, labels=1, **options):
         trainer.step()
 
 
+def linear_step(everything):
+    chunks.engine_name = lambda *_: "triton"
+    x, weight = (torch.ones(rows, 2048).bfloat16().requires_grad_() for rows in (16, 2048))
+    arguments = (x, weight, torch.zeros(16).long())
+    options = {"linear_bias": torch.zeros(2048, requires_grad=True), "softcap": 30}
+    linear_log_probs(*arguments, **options).entropy.sum().backward()
+    if everything:
+        linear_cross_entropy(*arguments, **options, **DRAWS).backward()
+
+
 if __name__ == "__main__":
     everything = sys.argv[1] == "90"
-    only_compile(int(sys.argv[1]), None if everything else ("_exponentials", "_candidates"))
+    products = ("_exponentials", "_candidates", "_logit_tiles")
+    only_compile(int(sys.argv[1]), None if everything else products)
+    linear_step(everything)
     for arguments in STEPS + MORE_STEPS * everything:
         step(**arguments)

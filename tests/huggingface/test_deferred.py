@@ -31,6 +31,22 @@ def test_label_smoothing(family):
     assert_same_loss(stock, fuse_loss(copy.deepcopy(stock)), smoothed_loss)
 
 
+@pytest.mark.parametrize("loss", [smoothed_loss, lambda model: model(**batch()).loss])
+def test_gradient_samples_can_change_between_steps(loss):
+    torch.manual_seed(0)
+    stock, fused = stock_and_fused()
+    with pytest.raises(ValueError, match="gradient_samples must be"):
+        fuse_loss(fused, gradient_samples=0)
+    fuse_loss(torch.nn.Sequential(fused), gradient_samples=1)
+    for model in (stock, fused):
+        loss(model).backward()
+    exact, drawn = stock.lm_head.weight.grad, fused.lm_head.weight.grad
+    assert (drawn - exact).norm() > 0.1 * exact.norm()
+    for fused.gradient_samples, tolerance in ((1024, 1e-2), (None, 1e-4)):
+        stock.zero_grad(), fused.zero_grad()
+        assert_same_loss(stock, fused, loss, tolerance)
+
+
 def test_label_smoothing_with_a_frozen_layer_in_a_compiled_model():
     stock = with_lora(stock_and_fused()[0])
     fused = fuse_loss(copy.deepcopy(stock))

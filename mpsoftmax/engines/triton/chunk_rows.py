@@ -107,6 +107,24 @@ def finish_chunk(chunk: Any, scores: Any, terms: Any, layer: Any, arrays: Any) -
     launch(_finish_chunk, chunk.x.shape, chunk, scores, terms, layer, arrays, *sizes)
 
 
+@triton.jit(do_not_specialize=["each", "count"])
+def _target_products(
+    arrays: tl.tuple, each: tl.tensor, count: tl.tensor, TILING: tl.constexpr
+) -> None:
+    x, weight, targets, out = arrays
+    pairs, columns, real, inside = row_tile(count, TILING)
+    target = tl.load(targets + pairs, real, 0)
+    row = tl.load(x + pairs // each * TILING.width + columns, inside, 0.0).to(tl.float32)
+    vector = tl.load(weight + target * TILING.width + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + pairs, tl.sum(row * vector, 1)[:, None], real)
+
+
+def target_products(x: Tensor, weight: Tensor, targets: Tensor, out: Tensor) -> None:
+    """Fill `out` (R, K) with each row's products with its `targets`. All are contiguous."""
+    shape, arrays = (out.numel(), x.shape[1]), (x, weight, targets, out)
+    launch(_target_products, shape, arrays, targets.shape[1])
+
+
 @triton.jit(do_not_specialize=["stride", "count", "ignored", "first_class"])
 def _order_rows(
     labels: tl.tensor,

@@ -43,7 +43,7 @@ class _Arrays(NamedTuple):
 
 
 @triton.jit
-def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Storing by halves leaves shared memory for one more stage of operands."""
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
 
@@ -95,7 +95,7 @@ def _finish(
         tl.store(arrays.shifts + slots, shift, real)
         logits -= shift[:, None]
     if K.tiling.descriptors and K.function == 0:
-        left, right = _halves(logits)
+        left, right = halves(logits)
         total = _store(left, slopes, out, tile, K)
         total += _store(right, slopes, out, (row, first + left.shape[1], batch, count), K)
     else:
@@ -125,7 +125,7 @@ def _exponentials(
         matrix = (out, out_stride, closest, terms)
         if DESCRIPTORS and K.function != 0:
             # The registers cannot hold a whole tile's values and slopes.
-            left, right = _halves(logits)
+            left, right = halves(logits)
             _finish(left, arrays, matrix, tile, K)
             _finish(right, arrays, matrix, (tile[0], tile[1] + left.shape[1], batch, count), K)
         else:

@@ -75,11 +75,11 @@ class Constants(NamedTuple):
     tiling: Tiling
     width: int
     stride: int
-    integers: bool
-    centers: int
-    function: int
-    labels: int  # for each row
-    label_columns: int  # that, rounded up to a power of 2
+    integers: bool = False
+    centers: int = 1
+    function: int = 0
+    labels: int = 1  # for each row
+    label_columns: int = 1  # that, rounded up to a power of 2
 
 
 class LogitTerms(NamedTuple):
@@ -157,7 +157,7 @@ def _load_tile(
 
 
 @triton.jit
-def _product(x: tl.tensor, weight: tl.tensor, tile: tl.tuple, K: tl.constexpr) -> tl.tensor:
+def tile_product(x: tl.tensor, weight: tl.tensor, tile: tl.tuple, K: tl.constexpr) -> tl.tensor:
     row, first, batch, count = tile
     ROWS: tl.constexpr = K.tiling.rows
     CLASSES: tl.constexpr = K.tiling.classes
@@ -243,11 +243,11 @@ def other_logits(
     """A tile's logits with -inf at the targets, and the centres that gave them."""
     x, weight = operands
     row, first, batch, count = tile
-    logits = _product(x, weight, tile, K)
+    logits = tile_product(x, weight, tile, K)
     closest = tl.zeros(logits.shape, tl.int32)
     if K.centers > 1:
         for center in range(1, K.centers):
-            other = _product(x, weight + center * K.stride, tile, K)
+            other = tile_product(x, weight + center * K.stride, tile, K)
             closest = tl.where(other > logits, center, closest)
             logits = tl.maximum(logits, other, tl.PropagateNan.ALL)
     if terms.class_factors is not None:

@@ -1,1 +1,1 @@
-"""`linear_cross_entropy`: an output layer and its loss, a chunk of the batch's rows at a time."""
+"""`linear_cross_entropy` and `linear_log_probs`: an output layer, a chunk of rows at a time."""

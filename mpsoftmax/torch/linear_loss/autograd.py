@@ -2,57 +2,50 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mpsoftmax.torch.linear_loss import chunks, labels
-from mpsoftmax.torch.linear_loss.records import Inputs, Results, Settings
+from mpsoftmax.torch.linear_loss.operands import computing_on, gradient_dtype
+from mpsoftmax.torch.linear_loss.records import (
+    INPUTS_SCHEMA,
+    SETTINGS_SCHEMA,
+    Inputs,
+    Results,
+    Settings,
+)
 
-# The fields of `Inputs`, two arguments of `losses_and_gradients`, and the fields of `Settings`.
-_SCHEMA = """(
-    Tensor x, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weights,
-    Tensor? grad_output, bool[] wanted,
-    ScalarType dtype, int ignore_index, float label_smoothing, float? softcap, float z_loss,
-    SymInt num_classes, str? group_name
-) -> Tensor[]"""
-
-
-def _gradient_dtype(weight: Tensor) -> torch.dtype:
-    """A float16 gradient would underflow here, before the loss scale has multiplied it."""
-    return torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
-
-
-def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever the tensors are."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+_SCHEMA = f"({INPUTS_SCHEMA}, Tensor? grad_output, bool[] wanted, {SETTINGS_SCHEMA}) -> Tensor[]"
 
 
 @torch.library.custom_op("mpsoftmax::linear_cross_entropy", mutates_args=(), schema=_SCHEMA)
 def _operator(*arguments: Any) -> list[Tensor]:
     """The losses, followed by the wanted gradients."""
-    inputs, (grad_output, wanted) = Inputs(*arguments[:5]), arguments[5:7]
-    with _on_device(inputs.x), torch.autocast(inputs.x.device.type, enabled=False):
-        out = chunks.losses_and_gradients(inputs, grad_output, wanted, Settings(*arguments[7:]))
+    inputs, (grad_output, wanted) = Inputs(*arguments[:6]), arguments[6:8]
+    with computing_on(inputs.x):
+        out = chunks.losses_and_gradients(inputs, grad_output, wanted, Settings(*arguments[8:]))
     if out.weight is not None:
-        out = out._replace(weight=out.weight.to(_gradient_dtype(inputs.weight)))
+        out = out._replace(weight=out.weight.to(gradient_dtype(inputs.weight)))
     return [array for array in out if array is not None]
 
 
 @_operator.register_fake
 def _shapes(*arguments: Any) -> list[Tensor]:
-    inputs, wanted = Inputs(*arguments[:5]), arguments[6]
-    out = Results.empty(inputs, wanted, _gradient_dtype(inputs.weight))
+    inputs, wanted = Inputs(*arguments[:6]), arguments[7]
+    out = Results.empty(inputs, wanted, gradient_dtype(inputs.weight))
     return [array for array in out if array is not None]
 
 
-def reduced_loss(inputs: Inputs, reduction: str, settings: Settings) -> Tensor:
+def wanted_gradients(inputs: Inputs) -> list[bool]:
     learning = torch.is_grad_enabled()
     arrays = (inputs.x, inputs.weight, inputs.bias)
-    wanted = [learning and array is not None and array.requires_grad for array in arrays]
-    return _Loss.apply(*inputs, reduction, wanted, settings)
+    return [learning and array is not None and array.requires_grad for array in arrays]
+
+
+def reduced_loss(inputs: Inputs, reduction: str, settings: Settings) -> Tensor:
+    return _Loss.apply(*inputs, reduction, wanted_gradients(inputs), settings)
 
 
 class _Loss(torch.autograd.Function):
@@ -63,7 +56,7 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        inputs, (reduction, wanted, settings) = Inputs(*arguments[:5]), arguments[5:]
+        inputs, (reduction, wanted, settings) = Inputs(*arguments[:6]), arguments[6:]
         divisor = labels.divisor(inputs, reduction, settings.ignore_index)
         early = reduction != "none" and any(wanted)
         grad_output = divisor.expand(inputs.labels.shape).reciprocal() if early else None
@@ -81,7 +74,7 @@ class _Loss(torch.autograd.Function):
                 "linear_cross_entropy has no second derivative, so create_graph=True cannot pass "
                 "through it"
             )
-        inputs, divisor, gradients = Inputs(*saved[:5]), saved[5], saved[6:]
+        inputs, divisor, gradients = Inputs(*saved[:6]), saved[6], saved[7:]
         dtypes = [array.dtype for array, wanted in zip(saved, ctx.wanted) if wanted]
         if not ctx.has_gradients:
             grad_output = (grad_output / divisor).expand(inputs.labels.shape)
@@ -94,7 +87,7 @@ class _Loss(torch.autograd.Function):
                 _scaled(array, grad_output, dtype) for array, dtype in zip(gradients, dtypes)
             ]
         found = [gradient.to(dtype) for gradient, dtype in zip(gradients, dtypes)]
-        return (*(found.pop(0) if wanted else None for wanted in ctx.wanted), *[None] * 5)
+        return (*(found.pop(0) if wanted else None for wanted in ctx.wanted), *[None] * 6)
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -107,6 +100,6 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.mul(gradient, factor.reshape(1), out=out)
     from mpsoftmax.engines.triton.chunk_rows import scale
 
-    with _on_device(gradient):
+    with computing_on(gradient):
         scale(gradient, factor, out)
     return out

@@ -8,7 +8,7 @@ layer, and the memory of one chunk.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 
 import torch
@@ -21,13 +21,12 @@ from mpsoftmax.engines.blocks import Workspace
 from mpsoftmax.engines.blockwise import BlockwiseEngine
 from mpsoftmax.engines.choice import engine_name, make_engine
 from mpsoftmax.engines.tensor_ops import TensorOps
-from mpsoftmax.torch.linear_loss.class_parallel import ClassGroup
+from mpsoftmax.torch.linear_loss.class_parallel import ClassGroup, class_group
 from mpsoftmax.torch.linear_loss.gradients import FusedGradients, PlainGradients, local_scores
 from mpsoftmax.torch.linear_loss.labels import ROW_STEP, HostLabels, counted_first, row_terms
 from mpsoftmax.torch.linear_loss.operands import as_operands, without_padding
 from mpsoftmax.torch.linear_loss.records import Chunk, Inputs, Results, RowOrder, RowTerms, Settings
 from mpsoftmax.torch.linear_loss.smoothing import subtract_mean_capped_logit, subtract_mean_logit
-from mpsoftmax.torch.step.graphs import capturing
 
 # For a chunk's exponentials. The native engine also holds its logits, in float32.
 CHUNK_BYTES = {"triton": 2**29, "native": 2**27}
@@ -45,6 +44,21 @@ def rows_per_chunk(engine: str, classes: int, dtype: torch.dtype) -> int:
     return rows // ROW_STEP * ROW_STEP or max(rows, 1)
 
 
+def engine_and_rows(
+    operands: Inputs, group: ClassGroup | None, settings: Settings
+) -> tuple[str, int]:
+    """The engine, and the rows of a chunk. Every rank must take the same chunks."""
+    classes = settings.num_classes if group is None else group.largest_shard
+    name = engine_for(operands.x.device, classes * operands.x.shape[1])
+    return name, rows_per_chunk(name, classes, settings.dtype)
+
+
+def summing_dtype(given: Inputs, engine: str, rows: int, settings: Settings) -> torch.dtype:
+    """In which the weight's gradient is summed over chunks of so many rows."""
+    fits = engine == "triton" and given.weight.dtype == settings.dtype == torch.bfloat16
+    return torch.bfloat16 if fits and len(given.x) <= BFLOAT16_CHUNKS * rows else torch.float32
+
+
 def losses_and_gradients(
     inputs: Inputs, grad_output: Tensor | None, wanted: Sequence[bool], settings: Settings
 ) -> Results:
@@ -53,26 +67,28 @@ def losses_and_gradients(
     `grad_output` (B,) is the objective's derivative for each loss. The results are float32, except
     that the weight's gradient may be in the weight's own type.
     """
-    group = None
-    if settings.group_name is not None:
-        group = ClassGroup(settings.group_name, settings.num_classes)
-        if not capturing(inputs.x.device):
-            group.check_same_batch(inputs.x, inputs.labels)
+    group = class_group(settings, inputs)
     if len(inputs.x) == 0:
-        out = Results.empty(inputs, wanted, torch.float32)
-        return Results._make(None if array is None else array.zero_() for array in out)
+        return Results.zeros(inputs, wanted)
     first_class = 0 if group is None else group.first_class
     engine = engine_for(inputs.x.device, len(inputs.x))
     order = counted_first(inputs.labels, settings.ignore_index, first_class, engine)
     terms = row_terms(inputs, order.counted, grad_output, settings)
     out = _scan(inputs, order, terms, wanted, group, settings)
+    complete(inputs, terms, out, group, settings)
+    return out
+
+
+def complete(
+    inputs: Inputs, terms: RowTerms, out: Results, group: ClassGroup | None, settings: Settings
+) -> None:
+    """Add label smoothing's own term, and the other ranks' parts of the input's gradient."""
     if settings.label_smoothing and settings.softcap is not None:
         subtract_mean_capped_logit(inputs, terms, out, group, settings)
     if group is not None and out.x is not None:
         group.add_up(out.x)
     if settings.label_smoothing and settings.softcap is None:
         subtract_mean_logit(inputs, terms, out, group, settings)
-    return out
 
 
 def _scan(
@@ -84,25 +100,12 @@ def _scan(
     settings: Settings,
 ) -> Results:
     labels, inputs = HostLabels(given.labels, settings), as_operands(given, settings)
-    count, width = inputs.x.shape
-    # Every rank must take the same chunks.
-    classes = settings.num_classes if group is None else group.largest_shard
-    name = engine_for(inputs.x.device, classes * width)
-    size = rows_per_chunk(name, classes, settings.dtype)
+    count, (name, size) = len(inputs.x), engine_and_rows(inputs, group, settings)
     fused = name == "triton" and settings.dtype != torch.float16
-    narrow = fused and given.weight.dtype == settings.dtype and count <= BFLOAT16_CHUNKS * size
-    out = Results.empty(inputs, wanted, settings.dtype if narrow else torch.float32)
+    out = Results.empty(inputs, wanted, summing_dtype(given, name, size, settings))
     gradients = (FusedGradients if fused else PlainGradients)(inputs, terms, settings.softcap, out)
 
-    for rows in blocks_of(range(count), size):
-        if rows.start and rows.start >= labels.rows_needed:
-            break
-        part = as_slice(rows)
-        chunk = _exponentials(
-            name, inputs, order.places[part], order.targets[part], settings.softcap
-        )
-        # Only now does the host wait for the labels, since the GPU has a product to work on.
-        chunk = chunk.first_rows(labels.rows_needed - rows.start)
+    for chunk in counted_chunks(inputs, order, labels, (name, size), settings.softcap):
         gradients.add(chunk, None if group is None else group.merge(local_scores(chunk, inputs)))
         del chunk
     gradients.finish()
@@ -111,6 +114,21 @@ def _scan(
             array.index_fill_(0, order.places[labels.rows_needed :], 0)
     labels.mark_unchecked(out.losses)
     return out if inputs.weight.shape == given.weight.shape else without_padding(out, given)
+
+
+def counted_chunks(
+    inputs: Inputs, order: RowOrder, labels: HostLabels, plan: tuple[str, int], cap: float | None
+) -> Iterator[Chunk]:
+    """`plan` is from `engine_and_rows`. The caller drops each chunk before it takes the next."""
+    name, size = plan
+    for rows in blocks_of(range(len(inputs.x)), size):
+        if rows.start and rows.start >= labels.rows_needed:
+            break
+        part = as_slice(rows)
+        chunk = _exponentials(name, inputs, order.places[part], order.targets[part], cap)
+        # Only now does the host wait for the labels, since the GPU has a product to work on.
+        yield chunk.first_rows(labels.rows_needed - rows.start)
+        del chunk
 
 
 _options = lru_cache(maxsize=16)(Options)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.linear_loss.records import Inputs, Scores
+from mpsoftmax.torch.linear_loss.records import Inputs, Scores, Settings
+from mpsoftmax.torch.step.graphs import capturing
 
 # Ranks may have rounded their copies of the batch differently. Other data differs by about 1.4.
 _SAME_BATCH = 0.05
@@ -46,7 +47,8 @@ class ClassGroup:
         self.largest_shard = -(-num_classes // self._group.size())
         self.first_class = self.largest_shard * self._group.rank()
 
-    def _gather(self, mine: Tensor) -> Tensor:
+    def gather(self, mine: Tensor) -> Tensor:
+        """One all-gather, along a new first axis."""
         everyone = mine.new_empty((self._group.size(), *mine.shape))
         dist.all_gather(list(everyone), mine, self._group)
         return everyone
@@ -56,21 +58,31 @@ class ClassGroup:
         checksum = (labels * torch.arange(1, len(labels) + 1, device=x.device)).sum()
         length = torch.linalg.vector_norm(x, dtype=torch.float32)
         numbers = torch.stack([checksum.new_full((), len(x)), checksum % 2**24, length])
-        everyone = self._gather(torch.cat([numbers, x.sum(0, dtype=torch.float32)])).cpu()
+        everyone = self.gather(torch.cat([numbers, x.sum(0, dtype=torch.float32)])).cpu()
         exact, lengths, sums = everyone[:, :2], everyone[:, 2], everyone[:, 3:]
         distances = torch.linalg.vector_norm(sums - sums[0], dim=1)
         if (exact != exact[0]).any() or (distances > _SAME_BATCH * lengths).any():
             raise ValueError(
                 "with a DTensor linear_weight every rank must pass the same input and target, and "
-                "these differ. Under FSDP, call linear_cross_entropy inside the forward method of "
+                "these differ. Under FSDP, call this function inside the forward method of "
                 "the module that was given to fully_shard, where the weight is whole"
             )
 
     def merge(self, mine: Scores) -> Scores:
         """One all-gather of two numbers a row."""
-        others, target = self._gather(torch.stack(mine)).unbind(1)
+        others, target = self.gather(torch.stack(mine)).unbind(1)
         return Scores(others.logsumexp(0), target.sum(0))
 
     def add_up(self, part: Tensor) -> None:
         """One all-reduce, in place."""
         dist.all_reduce(part, group=self._group)
+
+
+def class_group(settings: Settings, unchecked: Inputs | None = None) -> ClassGroup | None:
+    """None if this rank has all classes. The ranks compare their `unchecked` batches."""
+    if settings.group_name is None:
+        return None
+    group = ClassGroup(settings.group_name, settings.num_classes)
+    if unchecked is not None and not capturing(unchecked.x.device):
+        group.check_same_batch(unchecked.x, unchecked.labels.flatten())
+    return group

@@ -11,13 +11,46 @@ from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.torch.linear_loss.records import Chunk, Inputs, Results, RowTerms, Scores
 
 
-def local_scores(chunk: Chunk, inputs: Inputs) -> Scores:
-    """Over this rank's classes. The target's logit is 0 if another rank has the label."""
-    rows = chunk.targets.clamp(0, len(inputs.weight) - 1)
-    target = (inputs.weight[rows].float() * chunk.x).sum(1)
+def target_logits(x: Tensor, inputs: Inputs, targets: Tensor, engine: str = "native") -> Tensor:
+    """For (R, K) rows of the weight, before any cap. They are 0 where this rank has no such row."""
+    rows = targets.clamp(0, len(inputs.weight) - 1)
+    logits = x.new_empty(targets.shape, dtype=torch.float32)
+    if engine == "triton":
+        from mpsoftmax.engines.triton.chunk_rows import target_products
+
+        target_products(x, inputs.weight, rows.contiguous(), logits)
+    else:
+        for column, out in zip(rows.T, logits.T):
+            torch.sum(inputs.weight[column].float() * x, 1, out=out)
     if inputs.bias is not None:
-        target += inputs.bias[rows]
-    return Scores(chunk.total.log() + chunk.shift, target.where(rows == chunk.targets, 0))
+        logits += inputs.bias[rows]
+    return logits.where(rows == targets, 0)
+
+
+def local_scores(chunk: Chunk, inputs: Inputs) -> Scores:
+    """Over this rank's classes."""
+    target = target_logits(chunk.x, inputs, chunk.targets[:, None])
+    return Scores(chunk.total.log() + chunk.shift, target[:, 0])
+
+
+def losses_and_slopes(
+    terms: RowTerms, places: Tensor, shift: Tensor, scores: Scores, cap: float | None
+) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    """The (R, 1) slopes are the exponentials' factors, and those of the targets' logits."""
+    weights = 1.0 if terms.label_weights is None else terms.label_weights[places]
+    smoothing = 0.0 if terms.smoothing is None else terms.smoothing
+    counted, target = terms.counted[places], soft_cap(TensorOps(places.device), scores.target, cap)
+    gap, log_sum = scores.others - target, scores.others.logaddexp(target)
+    losses = weights * functional.softplus(gap) + (smoothing + terms.z_loss * log_sum) * log_sum
+    if terms.grad_output is None:
+        return losses.where(counted, 0), None
+    grad_output, extra = terms.grad_output[places], smoothing + 2 * terms.z_loss * log_sum
+    factors = grad_output * (weights + extra) * (shift - log_sum).exp()
+    target_slopes = grad_output * (extra * (-gap).sigmoid() - weights * gap.sigmoid())
+    if cap is not None:
+        target_slopes *= 1 - (target / cap) ** 2
+    slopes = factors.where(counted, 0)[:, None], target_slopes.where(counted, 0)[:, None]
+    return losses.where(counted, 0), slopes
 
 
 class ProductSum:
@@ -59,7 +92,8 @@ class PlainGradients:
 
     def add(self, chunk: Chunk, scores: Scores | None) -> None:
         """`scores` are over all ranks' classes, and None if this rank has them all."""
-        losses, slopes = self._losses_and_slopes(chunk, scores or local_scores(chunk, self.inputs))
+        scores = scores or local_scores(chunk, self.inputs)
+        losses, slopes = losses_and_slopes(self.terms, chunk.places, chunk.shift, scores, self.cap)
         self.out.losses[chunk.places] = losses
         if slopes is None:
             return
@@ -75,26 +109,6 @@ class PlainGradients:
         if self.bias_sum is not None:
             self.bias_sum.add(chunk.exponentials, factors)
         self._target_terms.append((chunk.places, chunk.targets, target_slopes))
-
-    def _losses_and_slopes(
-        self, chunk: Chunk, scores: Scores
-    ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """The (R, 1) slopes are the exponentials' factors, and those of the targets' logits."""
-        terms, places, cap = self.terms, chunk.places, self.cap
-        weights = 1.0 if terms.label_weights is None else terms.label_weights[places]
-        smoothing = 0.0 if terms.smoothing is None else terms.smoothing
-        counted, target = terms.counted[places], soft_cap(self.ops, scores.target, cap)
-        gap, log_sum = scores.others - target, scores.others.logaddexp(target)
-        losses = weights * functional.softplus(gap) + (smoothing + terms.z_loss * log_sum) * log_sum
-        if terms.grad_output is None:
-            return losses.where(counted, 0), None
-        grad_output, extra = terms.grad_output[places], smoothing + 2 * terms.z_loss * log_sum
-        factors = grad_output * (weights + extra) * (chunk.shift - log_sum).exp()
-        target_slopes = grad_output * (extra * (-gap).sigmoid() - weights * gap.sigmoid())
-        if cap is not None:
-            target_slopes *= 1 - (target / cap) ** 2
-        slopes = factors.where(counted, 0)[:, None], target_slopes.where(counted, 0)[:, None]
-        return losses.where(counted, 0), slopes
 
     def finish(self) -> None:
         if self.weight_sum is not None:

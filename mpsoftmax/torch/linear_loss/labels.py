@@ -31,11 +31,15 @@ class HostLabels:
         self._classes.check(labels)
         self._counted = int((labels != self._classes.ignore_index).sum())
 
+    def wait(self) -> None:
+        """Raise an error if a label is no class."""
+        if self._check is not None:
+            self._check.finish()
+
     @cached_property
     def rows_needed(self) -> int:
         """The counted rows, and enough ignored ones to fill a tile. This waits for the labels."""
-        if self._check is not None:
-            self._check.finish()
+        self.wait()
         return min(len(self._labels), math.ceil(max(self._counted, 1) / ROW_STEP) * ROW_STEP)
 
     def mark_unchecked(self, losses: Tensor) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,7 +13,20 @@ from torch.nn import functional
 from mpsoftmax.torch.linear_loss.records import Inputs, Results, Settings
 
 # The kernels need rows of a multiple of this many elements, at a multiple of this many bytes.
-_ALIGNMENT = 16
+ALIGNMENT = 16
+
+
+@contextmanager
+def computing_on(tensor: Tensor) -> Iterator[None]:
+    """Without autocast. Triton launches on the current device, wherever the tensors are."""
+    device = torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+    with device, torch.autocast(tensor.device.type, enabled=False):
+        yield
+
+
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    """A float16 gradient could underflow while it still lacks a term, or the loss scale."""
+    return torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
 
 
 def as_operands(inputs: Inputs, settings: Settings) -> Inputs:
@@ -28,9 +43,9 @@ def as_operands(inputs: Inputs, settings: Settings) -> Inputs:
 
 
 def _aligned(matrix: Tensor) -> Tensor:
-    if missing := -matrix.shape[1] % _ALIGNMENT:
+    if missing := -matrix.shape[1] % ALIGNMENT:
         matrix = functional.pad(matrix, (0, missing))
-    if matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % _ALIGNMENT == 0:
+    if matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % ALIGNMENT == 0:
         return matrix
     return matrix.clone(memory_format=torch.contiguous_format)
 

@@ -1,4 +1,4 @@
-"""What the parts of `linear_cross_entropy` hand each other.
+"""What the parts of this package hand each other.
 
 B is the number of rows in the batch, R that in a chunk, D the width, and C this rank's classes.
 """
@@ -18,6 +18,8 @@ class Settings(NamedTuple):
     label_smoothing: float
     softcap: float | None
     z_loss: float
+    gradient_samples: int | None
+    temperature: float
     num_classes: int  # on all ranks together
     group_name: str | None  # of the ranks that share the classes
 
@@ -26,8 +28,17 @@ class Inputs(NamedTuple):
     x: Tensor  # (B, D)
     weight: Tensor  # (C, D)
     bias: Tensor | None  # (C,)
-    labels: Tensor  # (B,)
+    labels: Tensor  # (B,), or (B, K) for `linear_log_probs`
     class_weights: Tensor | None  # (num_classes,)
+    starts: Tensor | None = None  # (B,) with `gradient_samples`, random numbers in [0, 1)
+
+
+# The fields of these two, as arguments of an operator.
+SETTINGS_SCHEMA = """ScalarType dtype, int ignore_index, float label_smoothing, float? softcap,
+    float z_loss, SymInt? gradient_samples, float temperature,
+    SymInt num_classes, str? group_name"""
+INPUTS_SCHEMA = """Tensor x, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weights,
+    Tensor? starts"""
 
 
 class Results(NamedTuple):
@@ -51,6 +62,11 @@ class Results(NamedTuple):
             for shape, dtype, needed in zip(cls.shapes(inputs), dtypes, (True, *wanted))
         ]
         return cls(*arrays)
+
+    @classmethod
+    def zeros(cls, inputs: Inputs, wanted: Sequence[bool]) -> Results:
+        out = cls.empty(inputs, wanted, torch.float32)
+        return cls._make(None if array is None else array.zero_() for array in out)
 
 
 class RowOrder(NamedTuple):

@@ -1,12 +1,13 @@
-"""Problems for `linear_cross_entropy`, and a dense float64 model of it."""
+"""Problems for `linear_cross_entropy` and `linear_log_probs`, and dense float64 models of them."""
 
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from mpsoftmax.torch import linear_cross_entropy
+from mpsoftmax.torch import linear_cross_entropy, linear_log_probs
 from mpsoftmax.torch.linear_loss import chunks
+from tests.draws import bias_of
 from tests.torch.harness import DEVICE
 
 
@@ -56,6 +57,42 @@ def dense(x, matrix, labels, *, linear_bias=None, softcap=None, z_loss=0.0, **op
     return loss + extra.sum() / (weight[labels[counted]].sum() if reduction == "mean" else 1)
 
 
+def dense_log_probs(
+    x, matrix, labels, *, linear_bias=None, temperature=1.0, softcap=None, ignore_index=-100
+):
+    logits = functional.linear(x, matrix, linear_bias)
+    logits = (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / temperature
+    log_probs, targets = logits.log_softmax(-1), labels.reshape(*x.shape[:-1], -1)
+    picked = log_probs.gather(-1, targets.clamp(min=0)).where(targets != ignore_index, 0)
+    entropy = -(log_probs.exp() * log_probs.clamp(min=-1e3)).sum(-1)
+    return picked.view(labels.shape), entropy, logits.logsumexp(-1), logits.argmax(-1)
+
+
+def with_targets(case, count):
+    """So many targets a row, among which some repeat and some are ignored."""
+    labels = torch.stack([case.labels.roll(place // 2 * place) for place in range(count)], 1)
+    return case._replace(labels=labels)
+
+
+def check_log_probs(case, function=linear_log_probs, tolerance=2e-5, scale=1.0, used=(0, 1, 2)):
+    """Compares the results, and the gradients of a weighted sum of the `used` ones."""
+
+    def run(function, dtype=None):
+        arrays = [a.detach().to(dtype or a.dtype) for a in case[:3] if a is not None]
+        leaves = [a.requires_grad_() for a in arrays]
+        x, matrix, bias = [*leaves, None][:3]
+        *results, argmax = function(x, matrix, case.labels, linear_bias=bias, **case.options)
+        upstream = [upstream_for(results[i], scale).roll(i) for i in used]
+        gradients = torch.autograd.grad([results[i] for i in used], leaves, upstream)
+        return [*(a.detach() for a in results), *gradients], argmax
+
+    (found, argmax), (expected, best) = run(function), run(dense_log_probs, torch.float64)
+    each = errors(found, expected)
+    assert max(each[:3]) < 1e-4 and all(error < tolerance for error in each), each
+    assert argmax.dtype == torch.int64 and torch.equal(argmax, best)
+    return found
+
+
 def upstream_for(loss, scale=1.0):
     """Of both signs, and not 1."""
     values = torch.arange(1, loss.numel() + 1, device=loss.device).cos() * scale
@@ -80,6 +117,14 @@ def check(case, function=linear_cross_entropy, tolerance=2e-5, scale=1.0):
     each = errors(found, outcome(dense, case, torch.float64, scale))
     assert all(error < tolerance for error in each), each
     return found
+
+
+def biases(function, case, repeats=40):
+    """`bias_of` each gradient that `function` estimates, whose loss must be exact."""
+    loss, *exact = outcome(dense, case, torch.float64)
+    losses, *estimates = map(torch.stack, zip(*(outcome(function, case) for _ in range(repeats))))
+    assert errors([losses], [loss.expand_as(losses)])[0] < 2e-5
+    return [bias_of(a.cpu().numpy(), b.cpu().numpy()) for a, b in zip(estimates, exact)]
 
 
 def use_engine(patch, name):

@@ -6,10 +6,9 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.torch import linear_cross_entropy
 from mpsoftmax.torch.linear_loss import chunks
-from tests.torch.harness import DEVICE, ENGINES
+from tests.torch.harness import DEVICE
 from tests.torch.linear_loss.cases import (
     OPTIONS,
     Case,
@@ -18,28 +17,7 @@ from tests.torch.linear_loss.cases import (
     errors,
     make_case,
     outcome,
-    use_engine,
 )
-
-
-@pytest.fixture(params=ENGINES)
-def engine(request, monkeypatch):
-    use_engine(monkeypatch, request.param)
-    return request.param
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """Each product's operands. The native engine computes all of them in this way."""
-    use_engine(monkeypatch, "native")
-    seen, matmul = [], TensorOps.matmul
-
-    def record(self, a, b, *arguments, **options):
-        seen.append((a, b))
-        return matmul(self, a, b, *arguments, **options)
-
-    monkeypatch.setattr(TensorOps, "matmul", record)
-    return seen
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -265,6 +243,7 @@ def test_many_tiles_and_chunks_repeat_bit_for_bit(name, spread, monkeypatch):
         ({"reduction": "max"}, ValueError, "reduction must be one of"),
         ({"softcap": 0}, ValueError, "softcap must be"),
         ({"options": {}}, TypeError, "options must be None or"),
+        ({"gradient_samples": 0}, ValueError, "gradient_samples must be"),
         ({"z_loss": -1}, ValueError, "z_loss must be"),
     ],
 )

@@ -12,10 +12,21 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mpsoftmax.torch import linear_cross_entropy
+from mpsoftmax.torch import linear_cross_entropy, linear_log_probs
+from tests.draws import UNBIASED_BELOW
 from tests.forks import start_process
 from tests.torch.harness import DEVICE
-from tests.torch.linear_loss.cases import OPTIONS, check, dense, errors, make_case, use_engine
+from tests.torch.linear_loss.cases import (
+    OPTIONS,
+    biases,
+    check,
+    check_log_probs,
+    dense,
+    errors,
+    make_case,
+    use_engine,
+    with_targets,
+)
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="the ranks' mesh is of CPUs")
 
@@ -30,7 +41,8 @@ def class_parallel(mesh, input_placement=None, function=linear_cross_entropy):
             return function(x, matrix, labels, linear_bias=linear_bias, **options)
         bias = None if linear_bias is None else spread(linear_bias, Shard(0))
         x, matrix = spread(x, input_placement), spread(matrix, Shard(0))
-        return function(x, matrix, labels, linear_bias=bias, **options).to_local()
+        found = function(x, matrix, labels, linear_bias=bias, **options)
+        return [a.to_local() for a in found] if isinstance(found, tuple) else found.to_local()
 
     return loss
 
@@ -45,13 +57,39 @@ def a_sharded_weight_equals_the_dense_model(mesh):
         check(make_case(classes=4, **OPTIONS[name]), class_parallel(mesh))
 
 
+def sharded_log_probs_equal_the_dense_model(mesh):
+    sharded = partial(class_parallel, mesh, function=linear_log_probs)
+    check_log_probs(with_targets(make_case(bias=True, temperature=0.7), 4), sharded(Shard(0)))
+    # Three ranks get 2, 2 and no classes.
+    check_log_probs(make_case(classes=4, spread=30.0), sharded())
+    check_log_probs(make_case(classes=4, bias=True, softcap=2.0), sharded())
+    # The last rank's classes are all masked.
+    case = make_case(bias=True)
+    case.bias[19:] = -torch.inf
+    check_log_probs(case._replace(labels=case.labels.clamp(max=18)), sharded())
+
+
+def each_rank_draws_among_its_own_classes(mesh):
+    def sharded(count):
+        return class_parallel(mesh, None, partial(linear_cross_entropy, gradient_samples=count))
+
+    torch.manual_seed(mesh.get_rank())
+    case = make_case(rows=48, reduction="none", **OPTIONS["capped"])
+    assert max(biases(sharded(2), case, repeats=20)) < UNBIASED_BELOW
+    # Three ranks get 2, 2 and no classes.
+    for name in ("smoothed", "capped-and-smoothed"):
+        check(make_case(classes=4, **OPTIONS[name]), sharded(1024), tolerance=2e-3)
+
+
 def only_scores_and_the_inputs_gradient_travel(mesh):
     x, matrix, _, labels, _ = make_case(classes=1000)
     matrix = distribute_tensor(matrix, mesh, [Shard(0)]).requires_grad_()
-    with torch.profiler.profile(record_shapes=True) as profile:
-        linear_cross_entropy(x.requires_grad_(), matrix, labels).backward()
-    sent = [event.input_shapes[0] for event in profile.events() if event.name.startswith("gloo:")]
-    assert sent == [[3 + 16], [2, 8], [2, 6], [19, 16]]
+    for count, scores in ((None, [[2, 8], [2, 6]]), (4, [[2, 14]])):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            loss = linear_cross_entropy(x.requires_grad_(), matrix, labels, gradient_samples=count)
+            loss.backward()
+        sent = [each.input_shapes[0] for each in profile.events() if each.name.startswith("gloo:")]
+        assert sent == [[3 + 16], *scores, [19, 16]]
     assert matrix.grad.placements == (Shard(0),)
 
 
@@ -60,8 +98,9 @@ def mistakes_raise_on_every_rank(mesh):
     sharded, last = distribute_tensor(matrix, mesh, [Shard(0)]), mesh.get_rank() == mesh.size() - 1
     for other in ((-x, labels), (x, labels.flip(0)), (x[1:], labels[1:])):
         own_x, own_labels = other if last else (x, labels)
-        with pytest.raises(ValueError, match="must pass the same input and target"):
-            linear_cross_entropy(own_x, sharded, own_labels)
+        for function in (linear_cross_entropy, linear_log_probs):
+            with pytest.raises(ValueError, match="must pass the same input and target"):
+                function(own_x, sharded, own_labels)
     with pytest.raises(ValueError, match="label 37 in row 0"):
         linear_cross_entropy(x, sharded, labels * 0 + 37)
     with pytest.raises(ValueError, match="sharded by rows"):
@@ -97,13 +136,17 @@ def rank_checks(rank, size, engine, folder):
     mesh = init_device_mesh("cpu", (size,))
     use_engine(pytest.MonkeyPatch(), engine)
     a_sharded_weight_equals_the_dense_model(mesh)
+    sharded_log_probs_equal_the_dense_model(mesh)
     if engine == "native":
+        each_rank_draws_among_its_own_classes(mesh)
         only_scores_and_the_inputs_gradient_travel(mesh)
         mistakes_raise_on_every_rank(mesh)
         data_parallel_wrappers_treat_it_as_a_linear_layer(mesh)
     if size == 2 and engine == "triton":
         compiled = torch.compile(linear_cross_entropy, fullgraph=True, backend="aot_eager")
         check(make_case(**OPTIONS["smoothed"]), class_parallel(mesh, Replicate(), compiled))
+        compiled = torch.compile(linear_log_probs, fullgraph=True, backend="aot_eager")
+        check_log_probs(make_case(bias=True), class_parallel(mesh, Replicate(), compiled))
     dist.destroy_process_group()
 
 
