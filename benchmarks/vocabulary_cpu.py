@@ -22,6 +22,7 @@ from mpsoftmax.torch import linear_cross_entropy
 BATCH, WIDTH, CLASSES, STEPS = 2048, 512, 32_768, 3
 CONTENDERS = {
     "mpsoftmax": linear_cross_entropy,
+    "mpsoftmax, 64 draws": partial(linear_cross_entropy, gradient_samples=64),
     "PyTorch": functional.linear_cross_entropy,
     "PyTorch in chunks": partial(
         functional.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions()
@@ -48,7 +49,8 @@ def measure(name: str) -> dict:
     row = {"seconds": round(statistics.median(times), 2), "gib": round(peak_gib() - before, 2)}
     found, expected = (loss.detach(), x.grad, weight.grad), exact(x, labels, weight, margin=False)
     errors = list(map(relative_error, found, expected))
-    if not all(error < 1e-4 for error in errors):
+    # One drawn gradient is an estimate, whose error is about one over the root of its draws.
+    if not (errors[0] < 1e-4 and all(e < (1 / 8 if "draws" in name else 1e-4) for e in errors)):
         raise ValueError(f"wrong result: errors {errors}")
     return {"contender": name, **row, "errors": errors}
 
