@@ -11,7 +11,7 @@ SHARED_KIB = {86: 99, 90: 227, 100: 227}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_KIB)
-def test_the_heads_kernels_compile_and_fit_in_shared_memory(capability):
+def test_the_kernels_compile_and_fit_in_shared_memory(capability):
     # In a process of its own, since this one may hold Triton's interpreter.
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.engines.compile_worker", str(capability)],

@@ -165,7 +165,7 @@ def test_without_the_host_a_bad_target_gives_nan(engine, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize("options", [{}, EVERYTHING | {"softcap": 30.0}], ids=["plain", "capped"])
 def test_many_tiles_and_chunks_repeat_bit_for_bit_in_a_cuda_graph(options, monkeypatch):
     monkeypatch.setitem(chunks.CHUNK_BYTES, "triton", 2**25)
     case = with_targets(make_case(1500, 50_257, 768, torch.bfloat16, **options), 4)
