@@ -61,3 +61,5 @@ if __name__ == "__main__":
     )
     trainer.fit(Classifier(), loader(centres, 16), loader(centres, 2))
     trainer.print(f"Accuracy {trainer.callback_metrics['accuracy']:.3f}")
+    # Lightning leaves a gloo group open, and its threads can abort a process that is ending.
+    torch.distributed.destroy_process_group()
