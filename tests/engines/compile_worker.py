@@ -91,7 +91,7 @@ def linear_step(everything):
 
 if __name__ == "__main__":
     everything = sys.argv[1] == "90"
-    products = ("_exponentials", "_candidates", "_logit_tiles")
+    products = ("_exponentials", "_candidates", "_chunk_logits")
     only_compile(int(sys.argv[1]), None if everything else products)
     linear_step(everything)
     for arguments in STEPS + MORE_STEPS * everything:

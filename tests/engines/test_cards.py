@@ -20,5 +20,5 @@ def test_the_kernels_compile_and_fit_in_shared_memory(capability):
         text=True,
     )
     names, sizes = zip(*map(str.split, printed.splitlines()))
-    assert {"_exponentials", "_candidates", "_logit_tiles"} <= set(names)
+    assert {"_exponentials", "_candidates", "_chunk_logits"} <= set(names)
     assert 0 < max(map(int, sizes)) <= SHARED_KIB[capability] * 1024

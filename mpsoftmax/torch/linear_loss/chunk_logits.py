@@ -58,7 +58,7 @@ def merged(parts: Summary, layer: Layer) -> Summary:
 
 def summarise(x: Tensor, layer: Layer, engine: str) -> Summary:
     if engine == "triton":
-        from mpsoftmax.engines.triton.logit_tiles import tile_summaries
+        from mpsoftmax.engines.triton.chunk_logits import tile_summaries
 
         return merged(tile_summaries(x, layer, Summary), layer)
     logits = _capped_logits(x, layer)
@@ -71,9 +71,9 @@ def summarise(x: Tensor, layer: Layer, engine: str) -> Summary:
 def store_gradient(x: Tensor, layer: Layer, slopes: Slopes, out: Tensor, engine: str) -> None:
     """Fill `out` (C, R) with the derivatives for the logits before the cap."""
     if engine == "triton":
-        from mpsoftmax.engines.triton import logit_tiles
+        from mpsoftmax.engines.triton import chunk_logits
 
-        logit_tiles.store_gradient(x, layer, slopes, out)
+        chunk_logits.store_gradient(x, layer, slopes, out)
         return
     logits = _capped_logits(x, layer)
     cap_slopes = None if layer.cap is None else cap_slope(logits, layer.cap)

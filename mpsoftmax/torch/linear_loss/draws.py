@@ -28,7 +28,7 @@ def draw(masses: Tensor, starts: Tensor, count: int, engine: str) -> tuple[Tenso
     points = places * (total / count)[:, None]
     classes = torch.empty_like(points, dtype=torch.int64)
     if engine == "triton":
-        from mpsoftmax.engines.triton.drawn_rows import descend
+        from mpsoftmax.engines.triton.chunk_draws import descend
 
         descend(levels, points, FAN, classes)
     else:
@@ -98,7 +98,7 @@ class Bags(NamedTuple):
     def sums(self, table: Tensor, dtype: torch.dtype, engine: str) -> Tensor:
         """Each is added up in float32 and in order, without atomics."""
         if engine == "triton":
-            from mpsoftmax.engines.triton.drawn_rows import sum_rows
+            from mpsoftmax.engines.triton.chunk_draws import sum_rows
 
             out = table.new_empty((len(self.bounds) - 1, table.shape[1]), dtype=dtype)
             sum_rows(table.contiguous(), *self, out)

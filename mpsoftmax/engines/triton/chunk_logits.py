@@ -100,7 +100,7 @@ def _store_gradient(
 
 
 @triton.jit(do_not_specialize=["batch", "count"])
-def _logit_tiles(
+def _chunk_logits(
     x: tl.tensor,
     weight: tl.tensor,
     layer: tl.tuple,
@@ -144,7 +144,7 @@ def _launch(x: Tensor, layer: Any, summary: Any, gradient: tuple[Any, ...]) -> N
     arrays = (_Layer(layer.bias, layer.cap, layer.scale), summary, *gradient)
     constants = Constants(tiling, width, width)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-    launch_grid(_logit_tiles, programs, *operands, *arrays, batch, count, constants, **options)
+    launch_grid(_chunk_logits, programs, *operands, *arrays, batch, count, constants, **options)
 
 
 def tile_summaries(x: Tensor, layer: Any, kind: Any) -> Any:
