@@ -100,6 +100,6 @@ def test_check_reports_every_case_and_fails_kernels_that_do_nothing(calls):
     result = subprocess.run(command, capture_output=True, text=True)
     assert "Traceback" not in result.stderr
     assert "gluon on 8 GPU contexts" in result.stdout and "(Symbol)" in result.stdout
-    assert result.returncode == 1 and result.stdout.count("FAILED") == 15
+    assert result.returncode == 1 and result.stdout.count("FAILED") == 18
     assert "  ok" not in result.stdout
     assert {call.type for call in calls.of("product")} == {"float32", "float16"}
