@@ -253,3 +253,14 @@ INT8 = {"compute_dtype": "int8", "gradient_samples": 4, "margin": ArcFace()}
 def test_what_is_not_supported_is_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ShardedSoftmaxHead(9, 4, **options)(torch.ones(2, 4), torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype"), [("native", None), ("triton", None), ("triton", "int8")]
+)
+def test_a_nan_in_another_class_reaches_the_loss_and_draws_no_bad_class(engine, dtype, draws):
+    problem = make_problem(3, 40, 16)
+    problem.weight[20, 5] = np.nan
+    head = make_head(problem, engine=engine, compute_dtype=dtype, gradient_samples=2, **ARCFACE)
+    assert backward(head, problem)[0].isnan().all()
+    assert set(draws[0][0][1].flat) <= set(range(40))
