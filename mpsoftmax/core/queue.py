@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mpsoftmax.core.engine import Update
-from mpsoftmax.core.ops import Array, Index, as_rows
+from mpsoftmax.core.ops import Array, Index, Ops, as_rows
 from mpsoftmax.core.partition import as_slice
 from mpsoftmax.core.passes import BackwardPass, Gradient, LookupPass, Pass
 from mpsoftmax.core.shard import Shard, interleave
@@ -119,6 +119,19 @@ class PassQueue:
         """Of the gradient of "weight", "bias" or both. It costs a product that `step` repeats."""
         parts = (getattr(part.gradient, role) for part in self.parts(shard) for role in roles)
         return shard.ops.norm(shard.ops.stack([shard.ops.norm(part) for part in parts]))
+
+    def norm_of_factors(self, ops: Ops) -> Array:
+        """It takes no product, is the same on every shard, and is finite if the gradient is."""
+        norms = []
+        for each in self.passes():
+            if isinstance(each, LookupPass):
+                norms.append(ops.norm(each.grad_output))
+            else:
+                forward = each.forward
+                slopes = ops.norm(forward.slopes * each.grad_output)
+                # An ignored row's slopes are 0, whatever its exponentials are.
+                norms += [slopes * ops.norm(forward.batch.x), ops.norm(forward.others * 0)]
+        return ops.norm(ops.stack(norms))
 
     def step(self, shard: Shard, weight: Update | None, bias: Update | None) -> None:
         """Apply the gradient without storing it. A frozen array has no update."""

@@ -248,6 +248,10 @@ class ShardHolder:
         gradients = [part for role, part in self.gradient()[1].items() if role in roles]
         return mx.nd.add_n(*(squared_norm(part) for part in gradients))
 
+    def squared_factors(self) -> Any:
+        """For a gradient that is all in `queue`: one element, which is finite if that is."""
+        return self.queue.norm_of_factors(self.shard.ops).square()
+
     def scale_gradient(self, factor: Any) -> None:
         if self.queue:
             self.queue.scale(self.join([factor]))

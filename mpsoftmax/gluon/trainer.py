@@ -84,8 +84,13 @@ class ShardedTrainer(mx.gluon.Trainer):
         self._monitor = StepMonitor(replicated, self._resident) if skip_nonfinite else None
         for store in self._stores:
             store.monitor = self._monitor
-        self._reduced = False
-        self._squares: dict[Stage, list[Squares]] = {}
+        self._set_reduced(False)
+
+    def _set_reduced(self, reduced: bool) -> None:
+        self._reduced = reduced
+        # The norms that clipping took. It spreads a NaN to all gradients, so the guard needs these.
+        self._head_squares: list[Squares] = []
+        self._trunk_squares: list[Squares] = []
 
     def _check_exchanges(self, kvstore: Any, update_on_kvstore: bool | None) -> None:
         if update_on_kvstore:
@@ -143,7 +148,7 @@ class ShardedTrainer(mx.gluon.Trainer):
             store.collect_passes(for_step=True)
         self._replicas.fill_in_for({ctx for store in self._stores for ctx in store.idle()})
         self._replicas.sum_gradients(self._kvstore)
-        self._reduced, self._squares = True, {}
+        self._set_reduced(True)
 
     def _trainable_holders(self) -> list[ShardHolder]:
         for store in self._stores:
@@ -164,9 +169,10 @@ class ShardedTrainer(mx.gluon.Trainer):
             raise RuntimeError("call clip_grad_norm between allreduce_grads() and update()")
         square = mx.nd.zeros((1,), self._contexts[0])
         if shards:
-            square = team.total([square, *(s.values for s in self._measure(Stage.HEAD_GRADIENT))])
-        trunk = [s.values for s in self._measure(Stage.TRUNK_GRADIENT)]
-        norm = mx.nd.concat(square, *trunk, dim=0).sum().sqrt()
+            self._head_squares = self._measure_head()
+            square = team.total([square, *(s.values for s in self._head_squares)])
+        self._trunk_squares = self._replicas.squared_norms()
+        norm = mx.nd.concat(square, *(s.values for s in self._trunk_squares), dim=0).sum().sqrt()
         if self._amp_loss_scaler is not None:
             norm *= self._scale / self._amp_original_scale
         factor = mx.nd.minimum(max_norm / (norm + 1e-8), 1)
@@ -175,24 +181,17 @@ class ShardedTrainer(mx.gluon.Trainer):
             holder.scale_gradient(factor)
         return norm
 
-    def _measure(self, stage: Stage) -> list[Squares]:
-        """The fresh gradients' norms. They are kept, as clipping spreads a NaN to all of them."""
-        if stage == Stage.HEAD_GRADIENT:
-            squares = [
-                Squares(stage, [f"the head's gradient on {h.ctx}"], self._shards.squared_norm(h))
-                for h in self._trainable_holders()
-                if not h.is_stale()
-            ]
-        else:
-            squares = self._replicas.squared_norms()
-        self._squares[stage] = squares
-        return squares
+    def _measure_head(self, *, only_if_finite: bool = False) -> list[Squares]:
+        fresh = [holder for holder in self._trainable_holders() if not holder.is_stale()]
+        norms = ((holder, self._shards.squared_norm(holder)) for holder in fresh)
+        return [
+            Squares(Stage.HEAD_GRADIENT, [f"the head's gradient on {holder.ctx}"], square)
+            for holder, square in (self._shards.finite_checks(fresh) if only_if_finite else norms)
+        ]
 
-    def _all_squares(self, of_head: bool = True) -> list[Squares]:
-        squares = [] if self._monitor is None else self._monitor.squares()
-        for stage in [Stage.HEAD_GRADIENT] * of_head + [Stage.TRUNK_GRADIENT]:
-            squares += self._squares.get(stage) or self._measure(stage)
-        return squares
+    def _all_squares(self, of_head: list[Squares]) -> list[Squares]:
+        of_passes = [] if self._monitor is None else self._monitor.squares()
+        return of_passes + of_head + (self._trunk_squares or self._replicas.squared_norms())
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         holders, team = self._trainable_holders(), self._processes.named("the trainer's update")
@@ -223,7 +222,7 @@ class ShardedTrainer(mx.gluon.Trainer):
             store.end_step()
         if self._monitor is not None:
             self._monitor.end_step(undo=self.skipped is not None)
-        self._reduced, self._squares = False, {}
+        self._set_reduced(False)
 
     def _refuse_stale(self, holders: list[ShardHolder], steps: list[Step], team: Processes) -> None:
         stale = [holder.parameters["weight"].name for holder in holders if holder.is_stale()]
@@ -240,7 +239,7 @@ class ShardedTrainer(mx.gluon.Trainer):
     def _find_nonfinite(self, team: Processes) -> str | None:
         if self._monitor is None and self._amp_loss_scaler is None:
             return None
-        squares = self._all_squares()
+        squares = self._all_squares(self._head_squares or self._measure_head(only_if_finite=True))
         found = first_nonfinite(squares, send_to_host([s.values for s in squares])(), team)
         if self._amp_loss_scaler is not None:
             # The scaler learns of an overflow only by looking at parameters' gradients.

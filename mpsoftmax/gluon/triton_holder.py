@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -90,9 +90,15 @@ class TritonHolder(ShardHolder):
             )
 
     def squared_norm(self, roles: list[str]) -> Any:
+        return self._squared(partial(self.queue.norm, self.bound_shard(), roles))
+
+    def squared_factors(self) -> Any:
+        return self._squared(partial(self.queue.norm_of_factors, self.shard.ops))
+
+    def _squared(self, norm: Callable[[], torch.Tensor]) -> Any:
         square = mx.nd.zeros((1,), self.ctx)
         if self.queue:
-            self.write([(self.queue.norm(self.bound_shard(), roles).square()[None], square)])
+            self.write([(norm().square()[None], square)])
         return square
 
     def can_step_sgd(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mpsoftmax.core.ops import as_rows
@@ -95,6 +95,20 @@ class ShardUpdater:
             interleave([holder.store_deferred()])
         return holder.squared_norm([p.role for p in self.parameters(holder)])
 
+    def finite_checks(self, holders: Sequence[ShardHolder]) -> Iterator[tuple[ShardHolder, Any]]:
+        """Numbers that are finite if the gradients are. One serves a head's unstored gradients."""
+        covered = set()
+        for holder in holders:
+            if not self._fuses(holder):
+                yield holder, self.squared_norm(holder)
+            elif (store := holder.parameters["weight"].store) not in covered:
+                covered.add(store)
+                yield holder, holder.squared_factors()
+
+    def _fuses(self, holder: ShardHolder) -> bool:
+        """Whether the update will apply this gradient without storing it."""
+        return type(self._optimizer) is mx.optimizer.SGD and holder.can_step_sgd()
+
     def state(self, parameter: ShardParameter) -> Any:
         if parameter not in self._states:
             if not isinstance(parameter, EngineParameter):
@@ -126,7 +140,7 @@ class ShardUpdater:
     def _update_holder(self, holder: Any) -> None:
         optimizer, parameters = self._optimizer, self.parameters(holder)
         optimizer._set_current_context(holder.ctx.device_id)
-        if type(optimizer) is mx.optimizer.SGD and holder.can_step_sgd():
+        if self._fuses(holder):
             holder.step_sgd(
                 optimizer, {p.role: (self.indices[p], self.state(p)) for p in parameters}
             )

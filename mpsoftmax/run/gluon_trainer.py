@@ -39,7 +39,7 @@ class JobTrainer(ShardedTrainer):
         self.allreduce_grads()
         # The head's norm costs a matrix product, and the guard can do without: its gradient is made
         # of the same factors as the loss and the trunk's gradient, so they would fail with it.
-        squares = self._all_squares(of_head=clip_head)
+        squares = self._all_squares(self._measure_head() if clip_head else [])
         wait = send_to_host([*(s.values for s in squares), *(a.reshape(-1) for a in losses)])
         # The devices idle from the wait to the update, so all that can come before it does.
         steps, holders = self._replicas.steps(), self._trainable_holders()

@@ -174,14 +174,38 @@ def test_a_gradient_first_read_after_the_step_raises_and_is_then_kept(devices):
     assert_close(stored_gradient(head), dense(problem, **ARCFACE).weight)
 
 
-def test_a_nonfinite_step_is_skipped(devices):
-    problem, ctx = make_problem(8, 50, 16), devices(2)
-    head = make_head(problem, ctx, engine="cuda", **ARCFACE)
+@pytest.mark.parametrize("options", [{}, {"sample_rate": 0.5}, {"gradient_samples": 4}])
+def test_a_nonfinite_step_is_skipped(options, devices):
+    problem, ctx = make_problem(8, 50, 16), devices(3)
+    head = make_head(problem, ctx, engine="cuda", **ARCFACE, **options)
     trainer = ShardedTrainer(head, "sgd", SGD, skip_nonfinite=True)
     upstream = np.where(np.arange(8) == 5, np.float32(np.inf), problem.upstream)
     plain(head, trainer, problem._replace(upstream=upstream), ctx)
     assert "the head's gradient" in trainer.skipped
     np.testing.assert_array_equal(head.get_weight(), problem.weight)
+
+
+@pytest.mark.parametrize("spoiled", ["x", "weight"])
+def test_a_nan_that_only_ignored_rows_meet_skips_the_step(spoiled, devices):
+    problem, ctx = make_problem(8, 50, 16), devices(3)
+    problem.y[:], getattr(problem, spoiled)[-1, 0] = -1, np.nan
+    head = make_head(problem, ctx, engine="cuda", ignore_index=-1, **ARCFACE)
+    trainer = ShardedTrainer(head, "sgd", SGD, skip_nonfinite=True)
+    # As under AMP without `skip_nonfinite`, only the gradient is left to show it.
+    head._store.monitor = None
+    plain(head, trainer, problem, ctx)
+    assert "the head's gradient" in trainer.skipped
+    np.testing.assert_array_equal(head.get_weight(), problem.weight)
+
+
+def test_the_guard_adds_no_product(devices, operators):
+    problem, ctx, counts = make_problem(8, 50, 16), devices(2), []
+    for skip in (False, True):
+        head = make_head(problem, ctx, engine="cuda", **ARCFACE)
+        operators.clear()
+        plain(head, ShardedTrainer(head, "sgd", SGD, skip_nonfinite=skip), problem, ctx)
+        counts.append(sum("gemm" in name for name, _ in operators))
+    assert counts == [3 * len(ctx)] * 2
 
 
 def test_float16_embeddings_get_float16_products(devices, monkeypatch):

@@ -93,7 +93,7 @@ def spoil_a_class(model):
 
 
 def spoil_the_objective(model):
-    model.backward(*batch(0), objective=lambda losses: [losses[0], losses[1] * np.inf])
+    model.backward(*batch(0), objective=lambda losses: [*losses[:-1], losses[-1] * np.inf])
     return "the head's gradient on cpu(0)"
 
 
@@ -114,6 +114,15 @@ def test_it_says_where_and_waits_once(spoil, clip, monkeypatch):
         model.trainer.clip_grad_norm(1, **clip)
     model.trainer.update(BATCH)
     assert (model.trainer.skipped, len(waits)) == (place, 1)
+
+
+@pytest.mark.parametrize("spoil", [spoil_a_class, spoil_the_objective])
+def test_an_unstored_gradient_is_judged_by_its_factors(spoil):
+    model = Model(3, skip=True, engine="triton")
+    place, before = spoil(model), model.head.get_weight()
+    model.trainer.step(BATCH)
+    assert model.trainer.skipped == place
+    np.testing.assert_equal(model.head.get_weight(), before)
 
 
 def test_clipping_can_leave_the_shards_out():
