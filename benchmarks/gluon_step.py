@@ -65,6 +65,9 @@ class Setting:
 
     def trunk(self) -> Any:
         trunk = build_trunk(self.model, self.ctx)
+        for scale in trunk.collect_params(".*gamma").values():
+            # As a user's own trunk has it, from `BatchNorm(scale=False)`.
+            scale._differentiable = scale.grad_req != "null"
         trunk.cast("float16")
         trunk.hybridize(static_alloc=True, static_shape=True)
         return trunk

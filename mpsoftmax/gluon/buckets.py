@@ -70,7 +70,7 @@ class Joined:
         if self._whole is None:
             self._scale_and_split(self.read(), factor, out=self._flat)
         elif self._whole.dtype == np.float16:
-            _scaled(mx.nd, self._whole, factor, np.float16).copyto(self._whole)
+            self._scale(self._whole, factor, out=self._whole)
         else:
             self._whole *= factor.astype(self._whole.dtype, copy=False)
 
@@ -99,19 +99,23 @@ class Joined:
         return self._splitting(mx.sym.var("vector"))
 
     @cached_property
+    def _scale(self) -> Any:
+        return mx.nd.CachedOp(_scaled(self.arrays[0].dtype))
+
+    @cached_property
     def _scale_and_split(self) -> Any:
-        vector, factor = mx.sym.var("vector"), mx.sym.var("factor")
-        return self._splitting(_scaled(mx.sym, vector, factor, self.arrays[0].dtype))
+        return self._splitting(_scaled(self.arrays[0].dtype))
 
     def _splitting(self, vector: Any) -> Any:
         starts = tuple(places.start for places in self._places[1:])
         return mx.nd.CachedOp(mx.sym.split_v2(vector, starts))
 
 
-def _scaled(ops: Any, vector: Any, factor: Any, dtype: Any) -> Any:
+def _scaled(dtype: Any) -> Any:
+    vector, factor = mx.sym.var("vector"), mx.sym.var("factor")
     if dtype == np.float16:  # The factor itself may be too small for float16.
-        return ops.broadcast_mul(vector.astype("float32"), factor).astype(dtype)
-    return ops.broadcast_mul(vector, factor.astype(dtype))
+        return mx.sym.broadcast_mul(vector.astype("float32"), factor).astype(dtype)
+    return mx.sym.broadcast_mul(vector, factor.astype(dtype))
 
 
 class Bucket:

@@ -9,6 +9,7 @@ from typing import Any
 from mpsoftmax.gluon import across_processes
 from mpsoftmax.gluon.buckets import Bucket, Buckets
 from mpsoftmax.gluon.compat import mx
+from mpsoftmax.gluon.fixed_scales import FixedScales
 from mpsoftmax.gluon.nonfinite import Squares, Stage
 from mpsoftmax.gluon.processes import Processes
 from mpsoftmax.gluon.replica_updater import ReplicaUpdater, Step
@@ -31,6 +32,7 @@ class Replicas:
         self._processes = processes.named("allreduce_grads")
         self._compressed, self._resident = compressed, resident
         self._buckets = Buckets(self._kind, resident)
+        self._fixed_scales = FixedScales(() if resident else parameters)
         self._kvstore_keys: dict[Hashable, int] = {}
         if processes.size > 1:
             across_processes.broadcast_parameters(parameters, processes)
@@ -145,3 +147,4 @@ class Replicas:
         for parameter in () if self._resident else self._trainable():
             for array in parameter._data:
                 array._fresh_grad = False
+        self._fixed_scales.refresh()
