@@ -14,7 +14,7 @@ from mpsoftmax.core.shard import Shard, interleave
 from mpsoftmax.engines.cuda.engine import CudaEngine
 from mpsoftmax.engines.cuda.gradient import SGDStep
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.holder import ShardHolder
+from mpsoftmax.gluon.holder import GradientState, ShardHolder
 from mpsoftmax.gluon.ndarray_ops import NDArrayOps
 
 
@@ -70,7 +70,7 @@ class CudaHolder(ShardHolder):
     def receive(self, passes: list[Pass], add: bool) -> Iterator[None]:
         if self.stores_gradient and self._may_defer and not (add or self._raised_fresh_grad):
             self.forget()
-            self.queue, self.fresh = PassQueue(passes), True
+            self.queue, self.state = PassQueue(passes), GradientState.FRESH
             return iter(())
         self._zero_unwritten()
         return super().receive(passes, add)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,14 @@ from mpsoftmax.core.shard import Shard, interleave
 from mpsoftmax.engines.native import NativeEngine
 from mpsoftmax.gluon.compat import mx
 from mpsoftmax.gluon.ndarray_ops import NDArrayOps
+
+
+class GradientState(Enum):
+    STALE = auto()  # No backward pass has run since the last step.
+    APPLIED = auto()  # The same, and that step did not store the gradient, so it is gone.
+    FRESH = auto()
+    INCOMPLETE = auto()  # A backward pass has added to a gradient that was gone.
+    OUTDATED = auto()  # It is still to be made, from weights that have changed since.
 
 
 class ShardHolder:
@@ -50,15 +59,11 @@ class ShardHolder:
         self.stores_gradient = self.holds_ndarrays and options.sample_rate == 1
         # The head adds a `ShardParameter` for "weight", and one for any "bias".
         self.parameters: dict[str, Any] = {}
-        self.queue = PassQueue()
-        # Whether a backward pass has run since the last step.
-        self.fresh = False
+        self.queue, self.state = PassQueue(), GradientState.STALE
         # For a stored gradient under sampling: the rows that it covers, or None for all.
         self._stored_rows: list[np.ndarray] | None = []
         # Whether it was we, and not autograd, who raised the arrays' `_fresh_grad` flag.
         self._raised_fresh_grad = False
-        # Whether a step has used the gradient without storing it, so that it is gone.
-        self.applied = False
         # Those that waiting passes hold in place of the weight, which an update must not work on.
         self._weight_copies: list[Array] = []
 
@@ -95,7 +100,7 @@ class ShardHolder:
         self.reset_gradient()
 
     def reset_gradient(self) -> None:
-        self.fresh = self._raised_fresh_grad = False
+        self.state, self._raised_fresh_grad = GradientState.STALE, False
         for parameter in self.parameters.values():
             if parameter._data is not None:
                 parameter._init_grad()
@@ -111,10 +116,22 @@ class ShardHolder:
         """Whether `step_sgd` can apply the present gradient without storing it."""
         return False
 
+    @property
+    def _had_backward(self) -> bool:
+        return self.state not in (GradientState.STALE, GradientState.APPLIED)
+
+    @property
+    def lost_gradient(self) -> bool:
+        return self.state in (GradientState.APPLIED, GradientState.INCOMPLETE)
+
+    def note_overwrite(self) -> None:
+        """The whole gradient gets new values, so nothing of the earlier one is needed."""
+        self.state = GradientState.FRESH if self._had_backward else GradientState.STALE
+
     def forget(self) -> None:
         """Drop the backward passes that wait here, and a gradient stored only on request."""
         self.queue.clear()
-        self.applied = False
+        self.note_overwrite()
         if not self.stores_gradient:
             self._stored_rows = []
             self.begin_call()
@@ -139,10 +156,15 @@ class ShardHolder:
     def check_gradient(self) -> None:
         """Raises if the gradient that a step is about to apply is not the dense model's."""
         self._refuse_direct_use()
-        if self.applied and self.fresh:
+        if self.state is GradientState.INCOMPLETE:
             raise RuntimeError(
                 f"the last step applied the gradient of {self.name} without storing it, so "
                 "grad_req='add' cannot add to it: call zero_grad() after each step"
+            )
+        if self.state is GradientState.OUTDATED:
+            raise RuntimeError(
+                f"the weights of {self.name} were set after the backward pass, and engine='triton' "
+                "makes the gradient from them in the step: set them after it, or use another engine"
             )
 
     def _refuse_direct_use(self) -> None:
@@ -171,7 +193,8 @@ class ShardHolder:
             self.forget()
         for new in passes:
             self.queue.add(new)
-        self.fresh = True
+        if not self._had_backward:
+            self.state = GradientState.INCOMPLETE if self.lost_gradient else GradientState.FRESH
         if self.stores_gradient:
             # Another loss may have used the parameter directly.
             direct = [p.array._fresh_grad and not self._raised_fresh_grad for p in self.trainable()]
@@ -261,14 +284,14 @@ class ShardHolder:
 
     def is_stale(self) -> bool:
         direct = self.stores_gradient and any(p.array._fresh_grad for p in self.trainable())
-        return not (self.fresh or direct)
+        return not (self._had_backward or direct)
 
     def end_step(self) -> None:
         """A stored gradient stays, as any Gluon parameter's does."""
+        gone = bool(self.queue) or self.lost_gradient
         if self.queue:
             self.forget()
-            self.applied = True
-        self.fresh, self._weight_copies = False, []
+        self.state, self._weight_copies = GradientState.APPLIED if gone else GradientState.STALE, []
         if self.holds_ndarrays:
             self._flag_fresh(False)
 

@@ -60,7 +60,7 @@ class _Gradient(WatchedArray):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, slice) and key == slice(None):
-            self._holder.applied = False  # Nothing of the last gradient is needed.
+            self._holder.note_overwrite()
         super().__setitem__(key, value)
 
 
@@ -172,7 +172,7 @@ class ShardParameter(mx.gluon.Parameter):
 
     def _present_gradient(self) -> Any:
         gradient = self._exposed()
-        if self.holder.applied and not self.array._fresh_grad:
+        if self.holder.lost_gradient and not self.array._fresh_grad:
             raise RuntimeError(
                 f"the last step applied the gradient of {self.name} without storing it: read "
                 "grad() between backward and the step, and it stays until the next backward pass"

@@ -16,7 +16,7 @@ from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.engines.tensor_ops import TensorOps
 from mpsoftmax.engines.tensor_updates import SGD, TensorUpdate
 from mpsoftmax.gluon.compat import mx
-from mpsoftmax.gluon.holder import ShardHolder
+from mpsoftmax.gluon.holder import GradientState, ShardHolder
 from mpsoftmax.torch.compat import watch_writes
 
 
@@ -32,8 +32,6 @@ def _scalar(device: torch.device, value: float) -> torch.Tensor:
 
 class TritonHolder(ShardHolder):
     holds_ndarrays = False
-    # Whether the weights have changed under a gradient that is still to be made from them.
-    _outdated = False
 
     @staticmethod
     def device_for(shard: int, ctx: mx.Context) -> torch.device:
@@ -75,19 +73,8 @@ class TritonHolder(ShardHolder):
                 host.copyto(out)
 
     def before_write(self) -> None:
-        self._outdated = bool(self.queue)
-
-    def forget(self) -> None:
-        super().forget()
-        self._outdated = False
-
-    def check_gradient(self) -> None:
-        super().check_gradient()
-        if self._outdated:
-            raise RuntimeError(
-                f"the weights of {self.name} were set after the backward pass, and engine='triton' "
-                "makes the gradient from them in the step: set them after it, or use another engine"
-            )
+        if self.queue:
+            self.state = GradientState.OUTDATED
 
     def squared_norm(self, roles: list[str]) -> Any:
         return self._squared(partial(self.queue.norm, self.bound_shard(), roles))
