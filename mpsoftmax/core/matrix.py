@@ -3,71 +3,27 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mpsoftmax.core import checkpoint
-from mpsoftmax.core.checkpoint import Checkpoint, Chunks, PathLike, Table
+from mpsoftmax.core.checkpoint import Checkpoint, PathLike
 from mpsoftmax.core.checks import host_array
+from mpsoftmax.core.named_arrays import (
+    NamedArrays,
+    ShardedArray,
+    WholeArray,
+    load_arrays,
+    save_arrays,
+)
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options
-from mpsoftmax.core.partition import as_slice, blocks_of
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.core.team import Team, raise_on_all_ranks
-
-
-@dataclass
-class ShardedArray:
-    """An array with a row per class, of which this process holds one part per shard."""
-
-    num_classes: int
-    shards: Sequence[Shard]
-    parts: Sequence[Array]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.num_classes, *self.parts[0].shape[1:])
-
-    def chunks(self) -> Iterator[tuple[range, np.ndarray]]:
-        size = max(1, checkpoint.FILE_BYTES // (4 * math.prod(self.shape[1:])))
-        for shard, part in zip(self.shards, self.parts, strict=True):
-            for rows in blocks_of(shard.classes, size):
-                yield rows, shard.ops.host(part[as_slice(rows, shard.classes.start)])
-
-    def table(self) -> Table:
-        return Table(self.shape, self.chunks())
-
-    def get(self, team: Team) -> np.ndarray:
-        whole, mine = np.empty(self.shape, np.float32), self.chunks()
-        while chunks := [chunk for chunk in team.allgather(next(mine, None)) if chunk]:
-            for rows, array in chunks:
-                whole[as_slice(rows)] = array
-        return whole
-
-    def set(self, whole: np.ndarray) -> None:
-        for shard, part in zip(self.shards, self.parts, strict=True):
-            rows = blocks_of(shard.classes, 2**16)
-            fill(shard, part, ((block, whole[as_slice(block)]) for block in rows))
-
-    def wanted(self, name: str) -> list[tuple[str, range]]:
-        """What to verify before `read`."""
-        return [(name, shard.classes) for shard in self.shards]
-
-    def read(self, stored: Checkpoint, name: str) -> None:
-        for shard, part in zip(self.shards, self.parts, strict=True):
-            fill(shard, part, stored.read(name, shard.classes))
-
-
-def fill(shard: Shard, part: Array, chunks: Chunks) -> None:
-    """Write host rows, given by class, to an array of the shard's size."""
-    for rows, array in chunks:
-        shaped = array.reshape(len(rows), *part.shape[1:])
-        shard.ops.upload(shaped, part[as_slice(rows, shard.classes.start)])
 
 
 def lost_margin(trained_with: str | None, options: Options) -> str | None:
@@ -125,24 +81,30 @@ class ClassMatrix:
         array = self._array(name)
         array.set(raise_on_all_ranks(self.team, lambda: host_array(name, value, array.shape)))
 
+    def _running_values(self) -> dict[str, WholeArray]:
+        if (state := self.options.margin_state) is None:
+            return {}
+        ops, array = self.shards[0].ops, self.margin_state
+        moves = (partial(ops.host, array), lambda host: ops.upload(host, array))
+        return {state.name: WholeArray((len(state.initial),), *moves)}
+
     def save(self, directory: PathLike) -> None:
-        tables = {name: array.table() for name, array in self.arrays().items()}
-        if state := self.options.margin_state:
-            running = self.shards[0].ops.host(self.margin_state)
-            tables[state.name] = Table.whole(running, mine=self.team.rank == 0)
         values = {"seed": self.sampling.seed, "training_calls": self.sampling.calls}
         margin = {"margin": repr(self.options.margin)} if self.options.margin else {}
-        checkpoint.save(directory, "head", tables, values | margin, self.team)
+        arrays: NamedArrays = {**self.arrays(), **self._running_values()}
+        save_arrays(directory, "head", self.team, arrays, values | margin)
 
     def load(self, directory: PathLike, allow_fewer_classes: bool = False) -> str | None:
         """Nothing changes on any process unless every needed file is whole. See `lost_margin`."""
-        stored = raise_on_all_ranks(self.team, lambda: self._open(directory, allow_fewer_classes))
-        fault = lost_margin(stored.values.get("margin"), self.options)
-        self._read(stored)
-        return fault
+        arrays_for = partial(self._arrays_for, allow_fewer_classes)
+        values = load_arrays(directory, "head", self.team, arrays_for)
+        self.sampling.calls = values.get("training_calls", 0)
+        if self.options.seed is None:
+            self.sampling.seed = values.get("seed", self.sampling.seed)
+        return lost_margin(values.get("margin"), self.options)
 
-    def _open(self, directory: PathLike, allow_fewer_classes: bool) -> Checkpoint:
-        stored, arrays = Checkpoint(directory, "head"), self.arrays()
+    def _arrays_for(self, allow_fewer_classes: bool, stored: Checkpoint) -> NamedArrays:
+        arrays = self.arrays()
         if ("bias" in stored.shapes) != ("bias" in arrays):
             theirs, ours = ("a", "none") if "bias" in stored.shapes else ("no", "one")
             raise ValueError(f"{stored.path} has {theirs} bias, and this head has {ours}")
@@ -155,17 +117,6 @@ class ClassMatrix:
                     f"{stored.path} has a {name} of shape {shape}, and this head's is "
                     f"{array.shape}{hint}"
                 )
-        wanted = [item for name, array in arrays.items() for item in array.wanted(name)]
-        if state := self.options.margin_state:
-            wanted.append((state.name, range(len(state.initial))))
-        stored.verify(wanted)
-        return stored
-
-    def _read(self, stored: Checkpoint) -> None:
-        for name, array in self.arrays().items():
-            array.read(stored, name)
-        if (state := self.options.margin_state) and state.name in stored.shapes:
-            self.shards[0].ops.upload(stored.whole(state.name), self.margin_state)
-        self.sampling.calls = stored.values.get("training_calls", 0)
-        if self.options.seed is None:
-            self.sampling.seed = stored.values.get("seed", self.sampling.seed)
+            arrays[name] = replace(array, num_classes=shape[0])
+        running = {name: a for name, a in self._running_values().items() if name in stored.shapes}
+        return {**arrays, **running}

@@ -14,7 +14,7 @@ import numpy as np
 from mpsoftmax.core.checks import host_array
 from mpsoftmax.core.initial import DEFAULT_STD, random_rows
 from mpsoftmax.core.margins import RunningState
-from mpsoftmax.core.matrix import fill
+from mpsoftmax.core.named_arrays import fill
 from mpsoftmax.core.ops import Array
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.partition import as_slice

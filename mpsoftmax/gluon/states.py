@@ -9,9 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpsoftmax.core import checkpoint
-from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
-from mpsoftmax.core.matrix import ShardedArray
+import numpy as np
+
+from mpsoftmax.core.checkpoint import Checkpoint, PathLike
+from mpsoftmax.core.named_arrays import (
+    NamedArrays,
+    ShardedArray,
+    WholeArray,
+    load_arrays,
+    require_shape,
+    save_arrays,
+)
 from mpsoftmax.core.team import Team, raise_on_all_ranks
 from mpsoftmax.gluon import states_file
 from mpsoftmax.gluon.parameter import ShardParameter
@@ -49,9 +57,6 @@ class OptimizerStates:
 
     def _save(self, directory: PathLike) -> None:
         optimizer = self.optimizer
-        tables = {name: array.table() for name, array in self._sharded().items()}
-        for name, copies in self._replicas().items():
-            tables[name] = Table(copies[0].shape, [] if self.team.rank else _whole(copies[0]))
         values = {
             "optimizer": type(optimizer).__name__,
             "num_update": optimizer.num_update,
@@ -59,19 +64,11 @@ class OptimizerStates:
             "rates": _numbers(optimizer, _RATES),
             "loss_scaler": _numbers(self.scaler, _SCALER),
         }
-        checkpoint.save(directory, _KIND, tables, values, self.team)
+        save_arrays(directory, _KIND, self.team, self._arrays(), values)
 
     def _load(self, directory: PathLike) -> None:
-        """Nothing changes on any process unless every needed file is whole."""
-        optimizer, sharded, replicas = self.optimizer, self._sharded(), self._replicas()
-        stored = raise_on_all_ranks(self.team, lambda: self._open(directory, sharded, replicas))
-        for name, array in sharded.items():
-            array.read(stored, name)
-        for name, copies in replicas.items():
-            whole = stored.whole(name)
-            for copy in copies:
-                copy[:] = whole
-        values = stored.values
+        optimizer = self.optimizer
+        values = load_arrays(directory, _KIND, self.team, self._checked_arrays)
         for name, parameter, index in self._owners():
             for ctx in parameter.list_ctx():
                 optimizer._set_current_context(ctx.device_id)
@@ -82,16 +79,7 @@ class OptimizerStates:
         _restore(optimizer, _RATES, values["rates"])
         _restore(self.scaler, _SCALER, values["loss_scaler"])
 
-    def _open(
-        self, directory: PathLike, sharded: dict[str, ShardedArray], replicas: dict[str, list[Any]]
-    ) -> Checkpoint:
-        stored = Checkpoint(directory, _KIND)
-        self._check(stored, sharded | {name: copies[0] for name, copies in replicas.items()})
-        wanted = [item for name, array in sharded.items() for item in array.wanted(name)]
-        stored.verify(wanted + [(name, range(len(copies[0]))) for name, copies in replicas.items()])
-        return stored
-
-    def _check(self, stored: Checkpoint, arrays: dict[str, Any]) -> None:
+    def _checked_arrays(self, stored: Checkpoint) -> NamedArrays:
         for name in ("num_update", "counts", "rates", "loss_scaler"):
             value = stored.values.get(name)
             table = {name: value} if name == "num_update" else value
@@ -102,13 +90,10 @@ class OptimizerStates:
         theirs, ours = stored.values.get("optimizer"), type(self.optimizer).__name__
         if theirs != ours:
             raise ValueError(f"{stored.path} holds the state of {theirs}, not of {ours}")
-        for name in sorted(arrays.keys() | stored.shapes.keys()):
-            shape = arrays[name].shape if name in arrays else None
-            if stored.shapes.get(name) != shape:
-                raise ValueError(
-                    f"{stored.path} is of another model or optimizer setting: its {name} has shape "
-                    f"{stored.shapes.get(name)}, and this trainer's has {shape}"
-                )
+        arrays = self._arrays()
+        for name in sorted(stored.shapes.keys() - arrays.keys()):
+            require_shape(stored, name, None)
+        return arrays
 
     def _count(self, parameter: Any, index: int) -> int:
         counts = self.optimizer._all_index_update_counts.get(parameter.list_ctx()[0].device_id, {})
@@ -128,25 +113,20 @@ class OptimizerStates:
                     index,
                 )
 
-    def _sharded(self) -> dict[str, ShardedArray]:
-        parts, classes = defaultdict(list), {}
+    def _arrays(self) -> NamedArrays:
+        """A state's arrays, each from all shards or with every device's copy."""
+        parts, copies, classes = defaultdict(list), defaultdict(list), {}
         for name, parameter, _ in self._owners():
             if isinstance(parameter, ShardParameter):
                 for number, leaf in enumerate(leaves(self.shards.state(parameter))):
                     parts[f"{name}.{number}"].append((parameter.holder.shard, leaf))
                     classes[f"{name}.{number}"] = parameter.store.options.num_classes
-        return {name: ShardedArray(classes[name], *zip(*pairs)) for name, pairs in parts.items()}
-
-    def _replicas(self) -> dict[str, list[Any]]:
-        """Each device's copy of each state array."""
-        copies = defaultdict(list)
-        for name, parameter, _ in self._owners():
-            if isinstance(parameter, ShardParameter):
                 continue
             for state in self.replicas.states(parameter):
                 for number, leaf in enumerate(leaves(state)):
                     copies[f"{name}.{number}"].append(leaf)
-        return copies
+        sharded = {name: ShardedArray(classes[name], *zip(*pairs)) for name, pairs in parts.items()}
+        return {**sharded, **{name: _replicated(arrays) for name, arrays in copies.items()}}
 
 
 def _numbers(owner: Any, names: tuple[str, ...]) -> dict[str, float]:
@@ -160,5 +140,9 @@ def _restore(owner: Any, names: tuple[str, ...], stored: dict[str, float]) -> No
             setattr(owner, name, stored[name.lstrip("_")])
 
 
-def _whole(array: Any) -> checkpoint.Chunks:
-    yield range(len(array)), array.asnumpy()
+def _replicated(copies: list[Any]) -> WholeArray:
+    def assign(values: np.ndarray) -> None:
+        for copy in copies:
+            copy[:] = values
+
+    return WholeArray(copies[0].shape, copies[0].asnumpy, assign)

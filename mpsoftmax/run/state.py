@@ -1,14 +1,18 @@
 """What a learner holds beside its head and its optimizers, stored for any number of devices."""
 
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsoftmax.core import checkpoint
-from mpsoftmax.core.checkpoint import Checkpoint, Table
+from mpsoftmax.core.checkpoint import Checkpoint
+from mpsoftmax.core.named_arrays import NamedArrays, WholeArray, load_arrays, save_arrays
 from mpsoftmax.core.partition import as_slice, consecutive
-from mpsoftmax.core.team import Team, raise_on_all_ranks
+from mpsoftmax.core.team import Team
 
 _STATISTICS = "statistics"
 
@@ -25,64 +29,57 @@ class TrunkState(NamedTuple):
     values: dict[str, Any]
 
     def save(self, directory: Path, team: Team) -> None:
-        weights = {
-            name: Table.whole(array.reshape(-1), mine=team.rank == 0)
-            for name, array in self.weights.items()
-        }
-        checkpoint.save(directory, "trunk", weights, self.values, team)
-        own = {
-            name: Table(shape, [(rows, array)] if rows else [])
-            for name, (array, rows, shape) in self._own(team).items()
-        }
-        checkpoint.save(directory, "devices", own, team=team)
+        save_arrays(directory, "trunk", team, self._replicated(), self.values)
+        save_arrays(directory, "devices", team, self._split(team), {})
 
     def loaded(self, directory: Path, team: Team) -> "TrunkState":
         """The stored state, in this one's shapes. Other device counts get the mean statistics."""
-        own = self._own(team)
-        return raise_on_all_ranks(team, lambda: self._read(directory, own))
+        state = copy.deepcopy(self)
+        values = load_arrays(directory, "trunk", team, lambda _: state._replicated())
+        load_arrays(directory, "devices", team, partial(_of_any_devices, state._split(team)))
+        return state._replace(values=values)
 
-    def _own(self, team: Team) -> dict[str, tuple[np.ndarray, range, tuple[int, ...]]]:
-        """Each array that is split over the processes, with its rows and the whole's shape."""
-        flat = [np.concatenate([[], *map(np.ravel, arrays)]) for arrays in self.statistics]
-        arrays = {f"carried.{name}": array for name, array in self.carried.items()}
-        if flat[0].size:
-            arrays[_STATISTICS] = np.stack(flat)
-        lengths, own = team.allgather({name: len(array) for name, array in arrays.items()}), {}
-        for name, array in arrays.items():
-            ranges = consecutive(process[name] for process in lengths)
-            own[name] = (array, ranges[team.rank], (ranges[-1].stop, *array.shape[1:]))
-        return own
-
-    def _read(self, directory: Path, own: dict[str, Any]) -> "TrunkState":
-        trunk, devices = Checkpoint(directory, "trunk"), Checkpoint(directory, "devices")
-        weights = {
-            name: _whole(trunk, name, (like.size,)).reshape(like.shape).astype(like.dtype)
-            for name, like in self.weights.items()
+    def _replicated(self) -> NamedArrays:
+        return {
+            name: WholeArray((array.size,), array.ravel, partial(_assign, array))
+            for name, array in self.weights.items()
         }
-        mine = {}
-        for name, (like, rows, shape) in own.items():
-            count = devices.shapes.get(name, shape)[0] if name == _STATISTICS else shape[0]
-            whole = _whole(devices, name, (count, *shape[1:]))
-            if count != shape[0]:
-                whole = np.broadcast_to(whole.mean(0), shape)
-            mine[name] = whole[as_slice(rows)].astype(like.dtype)
-        likes, statistics = self.statistics[0], []
-        for flat in mine.get(_STATISTICS, np.empty((len(self.statistics), 0))):
-            places = zip(consecutive(like.size for like in likes), likes)
-            statistics.append(
-                [flat[as_slice(p)].reshape(a.shape).astype(a.dtype) for p, a in places]
-            )
-        carried = {name: mine[f"carried.{name}"] for name in self.carried}
-        return TrunkState(weights, statistics, carried, trunk.values)
+
+    def _split(self, team: Team) -> dict[str, WholeArray]:
+        """The arrays of which each process has some rows."""
+        arrays: dict[str, tuple[np.ndarray, Callable[[np.ndarray], None]]] = {
+            f"carried.{name}": (rows, partial(_assign, rows)) for name, rows in self.carried.items()
+        }
+        flat = np.stack([np.concatenate([[], *map(np.ravel, own)]) for own in self.statistics])
+        if flat.size:
+            arrays[_STATISTICS] = (flat, self._set_statistics)
+        lengths, split = team.allgather({name: len(a) for name, (a, _) in arrays.items()}), {}
+        for name, (array, assign) in arrays.items():
+            ranges = consecutive(process[name] for process in lengths)
+            rows, shape = ranges[team.rank], (ranges[-1].stop, *array.shape[1:])
+            split[name] = WholeArray(shape, array.view, partial(_own, assign, rows, shape), rows)
+        return split
+
+    def _set_statistics(self, rows: np.ndarray) -> None:
+        for arrays, flat in zip(self.statistics, rows, strict=True):
+            for array, places in zip(arrays, consecutive(array.size for array in arrays)):
+                _assign(array, flat[as_slice(places)])
 
 
-def _whole(stored: Checkpoint, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    if stored.shapes.get(name) != shape:
-        raise ValueError(
-            f"{stored.path} is of another model: its {name} has shape {stored.shapes.get(name)}, "
-            f"and this run's has {shape}"
-        )
-    return stored.whole(name)
+def _assign(array: np.ndarray, values: np.ndarray) -> None:
+    array[...] = values.reshape(array.shape)
+
+
+def _own(assign: Callable[..., None], rows: range, shape: tuple[int, ...], whole: Any) -> None:
+    if whole.shape != shape:
+        whole = np.broadcast_to(whole.mean(0), shape)
+    assign(whole[as_slice(rows)])
+
+
+def _of_any_devices(arrays: dict[str, WholeArray], stored: Checkpoint) -> NamedArrays:
+    if (ours := arrays.get(_STATISTICS)) and (shape := stored.shapes.get(_STATISTICS)):
+        return arrays | {_STATISTICS: replace(ours, shape=(shape[0], *ours.shape[1:]))}
+    return arrays
 
 
 def step_seed(seed: int, step: int, rank: int) -> int:

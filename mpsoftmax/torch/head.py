@@ -19,7 +19,8 @@ from mpsoftmax.core.arguments import Argument, HeadArguments
 from mpsoftmax.core.checkpoint import PathLike
 from mpsoftmax.core.initial import random_rows
 from mpsoftmax.core.margins import Margin
-from mpsoftmax.core.matrix import SamplingState, fill
+from mpsoftmax.core.matrix import SamplingState
+from mpsoftmax.core.named_arrays import fill
 from mpsoftmax.core.options import Options
 from mpsoftmax.core.scores import RowScores
 from mpsoftmax.core.team import raise_on_all_ranks, require_same

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mpsoftmax.core import checkpoint
-from mpsoftmax.core.checkpoint import Checkpoint, PathLike, Table
-from mpsoftmax.core.matrix import ShardedArray
+from mpsoftmax.core.checkpoint import Checkpoint, PathLike
+from mpsoftmax.core.named_arrays import (
+    NamedArrays,
+    ShardedArray,
+    WholeArray,
+    load_arrays,
+    save_arrays,
+)
 from mpsoftmax.core.team import raise_on_all_ranks
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.modules import Modules, as_one_model, ranks_beside, trained_by
@@ -30,8 +35,7 @@ def save_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
     """
     states = _States(modules, optimizer)
     team = states.ranks.named("save_optimizer")
-    tables, values = raise_on_all_ranks(team, states.describe)
-    checkpoint.save(directory, _KIND, tables, values, team)
+    save_arrays(directory, _KIND, team, *raise_on_all_ranks(team, states.describe))
 
 
 def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory: PathLike) -> None:
@@ -40,8 +44,14 @@ def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
     Nothing changes on any rank unless every needed file is whole.
     """
     states = _States(modules, optimizer)
+    state: dict[int, Any] = {}
     team = states.ranks.named("load_optimizer")
-    states.read(*raise_on_all_ranks(team, lambda: states.open(directory)))
+    values = load_arrays(directory, _KIND, team, partial(states.arrays_for, state))
+    groups = optimizer.state_dict()["param_groups"]
+    for group, settings in zip(groups, values["groups"]):
+        group.update({key: _like(group.get(key), value) for key, value in settings.items()})
+    state_dicts.watch(optimizer)
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
@@ -51,7 +61,7 @@ def to_host(tensor: Tensor) -> np.ndarray:
 
 
 class _States:
-    """A table is named by its parameter's place in the optimizer and its key: `0.exp_avg`."""
+    """An array is named by its parameter's place in the optimizer and its key: `0.exp_avg`."""
 
     def __init__(self, modules: Modules, optimizer: torch.optim.Optimizer) -> None:
         model = as_one_model(modules)
@@ -81,31 +91,34 @@ class _States:
     def _whole_shapes(self) -> list[list[int]]:
         return [list((self._sharded(p, p) or p).shape) for _, p in self._parameters]
 
-    def describe(self) -> tuple[dict[str, Table], dict[str, Any]]:
-        tables, entries = {}, []
+    def _array(self, parameter: Tensor, state: dict[str, Any], key: str) -> Any:
+        """A tensor of this parameter's state, which is stored flat unless it is a shard's."""
+        value = state[key]
+
+        def assign(host: np.ndarray) -> None:
+            loaded = torch.from_numpy(host).reshape(value.shape)
+            state[key] = loaded if value.is_meta else value.copy_(loaded)
+
+        flat = WholeArray((value.numel(),), lambda: to_host(value.to_dense()).ravel(), assign)
+        return self._sharded(parameter, value) or flat
+
+    def describe(self) -> tuple[NamedArrays, dict[str, Any]]:
+        arrays, entries = {}, []
         for place, (_, parameter) in enumerate(self._parameters):
-            entry = {}
-            for key, value in self._optimizer.state.get(parameter, {}).items():
-                if not isinstance(value, Tensor):
-                    entry[key] = {"value": self._plain(key, value)}
-                    continue
-                entry[key] = {"shape": list(value.shape)}
-                if array := self._sharded(parameter, value):
-                    entry[key] = {"shape": list(array.shape)}
-                    tables[f"{place}.{key}"] = array.table()
+            state, entry = self._optimizer.state.get(parameter, {}), {}
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    arrays[f"{place}.{key}"] = self._array(parameter, state, key)
+                    entry[key] = {"shape": list((self._sharded(parameter, value) or value).shape)}
                 else:
-                    tables[f"{place}.{key}"] = Table((value.numel(),), self._replica(value))
+                    entry[key] = {"value": self._plain(key, value)}
             entries.append(entry)
         groups = [
             {key: self._plain(key, value) for key, value in group.items() if key not in _LOCAL_KEYS}
             for group in self._optimizer.param_groups
         ]
         values = {"optimizer": self._kind, "parameters": self._whole_shapes()}
-        return tables, {**values, "state": entries, "groups": groups}
-
-    def _replica(self, value: Tensor) -> Iterator[tuple[range, np.ndarray]]:
-        if self.ranks.rank == 0:
-            yield range(value.numel()), to_host(value.to_dense()).reshape(-1)
+        return arrays, {**values, "state": entries, "groups": groups}
 
     def _plain(self, key: str, value: Any) -> Any:
         if isinstance(value, tuple) or (key == "betas" and isinstance(value, list)):
@@ -116,10 +129,31 @@ class _States:
             return value
         raise TypeError(f"{self._kind}'s {key} is a {type(value).__name__}, which cannot be stored")
 
-    def open(self, directory: PathLike) -> tuple[Checkpoint, list[dict[str, Any]]]:
-        """The checked checkpoint, and the parameter groups that it gives."""
-        stored, ours = Checkpoint(directory, _KIND), self._whole_shapes()
-        values, groups = stored.values, self._optimizer.state_dict()["param_groups"]
+    def arrays_for(self, state: dict[int, Any], stored: Checkpoint) -> NamedArrays:
+        """Also makes `state` an optimizer's, with room for the stored arrays."""
+        self._check(stored)
+        arrays = {}
+        for place, (_, parameter) in enumerate(self._parameters):
+            for key, entry in stored.values["state"][place].items():
+                own = state.setdefault(place, {})
+                if "value" in entry:
+                    own[key] = entry["value"]
+                    continue
+                own[key] = torch.empty(entry["shape"], device="meta")
+                if entry["shape"] and entry["shape"] == stored.values["parameters"][place]:
+                    own[key] = self._room(parameter, key)
+                arrays[f"{place}.{key}"] = self._array(parameter, own, key)
+            if place in state and (head := self._heads.get(id(parameter))):
+                state[place].update(state_dicts.own_rows_tag(head.classes))
+        return arrays
+
+    def _room(self, parameter: Tensor, key: str) -> Tensor:
+        """Reusing the old state saves its memory. Fused optimizers need the parameter's layout."""
+        old = self._optimizer.state.get(parameter, {}).get(key)
+        return old if isinstance(old, Tensor) and not old.is_sparse else torch.empty_like(parameter)
+
+    def _check(self, stored: Checkpoint) -> None:
+        values, ours, groups = stored.values, self._whole_shapes(), self._optimizer.param_groups
         if missing := {"optimizer", "parameters", "state", "groups"} - values.keys():
             raise ValueError(f"{stored.path} is damaged: it lacks {', '.join(sorted(missing))}")
         if values["optimizer"] != self._kind:
@@ -133,51 +167,12 @@ class _States:
                 f"{stored.path} has {theirs[0]} parameters in {theirs[1]} groups, and this "
                 f"optimizer has {len(ours)} in {len(groups)}"
             )
-        wanted = []
-        for place, (name, parameter) in enumerate(self._parameters):
+        for place, (name, _) in enumerate(self._parameters):
             if values["parameters"][place] != ours[place]:
                 raise ValueError(
                     f"{stored.path} is of another model: {name} has shape "
                     f"{values['parameters'][place]} there, and {ours[place]} here"
                 )
-            for key, entry in values["state"][place].items():
-                if "shape" in entry:
-                    array = self._sharded(parameter, parameter) if entry["shape"] else None
-                    table = f"{place}.{key}"
-                    wanted += array.wanted(table) if array else [(table, range(2**62))]
-        stored.verify(wanted)
-        for group, settings in zip(groups, values["groups"]):
-            group.update({key: _like(group.get(key), value) for key, value in settings.items()})
-        return stored, groups
-
-    def read(self, stored: Checkpoint, groups: list[dict[str, Any]]) -> None:
-        state = {
-            place: {key: self._value(stored, place, key) for key in entries}
-            for place, entries in enumerate(stored.values["state"])
-            if entries
-        }
-        for place, values in state.items():
-            if head := self._heads.get(id(self._parameters[place][1])):
-                values.update(state_dicts.own_rows_tag(head.classes))
-        state_dicts.watch(self._optimizer)
-        self._optimizer.load_state_dict({"state": state, "param_groups": groups})
-
-    def _value(self, stored: Checkpoint, place: int, key: str) -> Any:
-        entry, table = stored.values["state"][place][key], f"{place}.{key}"
-        if "value" in entry:
-            return entry["value"]
-        parameter, shape = self._parameters[place][1], entry["shape"]
-        if not shape or shape != stored.values["parameters"][place]:
-            return torch.from_numpy(stored.whole(table)).reshape(shape)
-        # Reusing the old state saves its memory. Fused optimizers need the parameter's layout.
-        value = self._optimizer.state.get(parameter, {}).get(key)
-        if not isinstance(value, Tensor) or value.is_sparse:
-            value = torch.empty_like(parameter)
-        if array := self._sharded(parameter, value):
-            array.read(stored, table)
-        else:
-            value.copy_(torch.from_numpy(stored.whole(table)).reshape(shape))
-        return value
 
 
 def _like(present: Any, value: Any) -> Any:
