@@ -8,11 +8,13 @@ from mpsoftmax.core.engine import FusedMargin
 from mpsoftmax.core.margins import ArcFace, CosFace, MarginInputs, square_root
 from mpsoftmax.core.ops import Array, Elementwise
 from mpsoftmax.core.options import Options
+from mpsoftmax.core.passes import FLOOR
 from mpsoftmax.core.sharded_call import Report, ShardedCall
 
 
 def soft_cap(f: Elementwise, logits: Array, cap: float | None) -> Array:
-    return logits if cap is None else f.tanh(logits / cap) * cap
+    """A masked class's minus infinity stays."""
+    return logits if cap is None else f.where(logits < FLOOR, logits, f.tanh(logits / cap) * cap)
 
 
 def row_losses(f: Elementwise, options: Options, scores: Report, inputs: MarginInputs) -> Array:

@@ -44,7 +44,8 @@ def predict(
 ) -> tuple[Array, Array]:
     """The int64 classes and the logits, both (b, k), for this process's (b, D) embeddings.
 
-    `excluded` covers all B rows. One that it leaves fewer than k classes ends in -1 and -inf.
+    `excluded` covers all B rows. One that it and the bias leave fewer than k classes ends in -1
+    and -inf.
     """
     ops, forwards = (
         exchange.ops,
@@ -56,12 +57,9 @@ def predict(
         for parts in zip(*found, strict=True)
     )
     scores, classes = _best(ops, scores, classes, k)
-    capped = soft_cap(ops, scores, options.softcap)
-    if excluded is not None:
-        absent = scores < FLOOR
-        classes = ops.where(absent, ops.offset(classes * 0, -1), classes)
-        capped = ops.where(absent, scores, capped)
-    return ops.transpose(classes), ops.transpose(capped)
+    if excluded is not None or options.bias:
+        classes = ops.where(scores < FLOOR, ops.offset(classes * 0, -1), classes)
+    return ops.transpose(classes), ops.transpose(soft_cap(ops, scores, options.softcap))
 
 
 def _shard_best(

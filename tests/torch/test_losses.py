@@ -308,5 +308,19 @@ def test_a_bias_of_minus_infinity_masks_its_class(ignored, engine, short_blocks)
     for late in (False, True):
         found = run(problem, late, engine=engine, bias=True, **options)
         assert_close(found, dense(problem, **options))
-    classes, _ = make_head(problem, engine=engine, bias=True).predict(on_device(problem.x), 11)
-    assert not np.isin(classes.cpu(), masked).any()
+    classes, _ = make_head(problem, engine=engine, bias=True).predict(on_device(problem.x), 13)
+    allowed = [-1, -1, *np.setdiff1d(range(20), masked)]
+    assert (classes[:, 11:] == -1).all() and (np.sort(classes.cpu()) == allowed).all()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_masked_class_stays_masked_under_a_cap(engine):
+    problem = make_problem(4, 4, 16, bias=True)
+    problem.x[:], problem.y[:], problem.bias[2:] = problem.x[0], range(4), -np.inf
+    head = make_head(problem, engine=engine, bias=True, softcap=2.0)
+    x, y = on_device(problem.x), on_device(problem.y)
+    logits = problem.weight[:2].astype("float64") @ problem.x[0] + problem.bias[:2]
+    weights = np.exp(2 * np.tanh(logits / 2))
+    assert_close((-head(x, y, "none")).exp().detach().cpu(), [*weights / weights.sum(), 0, 0])
+    assert head.scores(x[:1], y[None, :2]).highest <= -1e30
+    assert head.predict(x, 3)[1][:, 2].isneginf().all()
