@@ -18,6 +18,8 @@ from mpsoftmax.core.shard import Shard
 
 # Float32 counts exactly up to here.
 _EXACT_COUNT = 2**24
+# A product of fewer classes may take another kernel than a block's, which rounds otherwise.
+_FEWEST_CLASSES = 256
 
 
 def label_rank(
@@ -64,6 +66,8 @@ def _label_logits(shard: Shard, forward: ForwardPass, labels: np.ndarray) -> Arr
     found = ops.floats(ops.index(np.where(ignored, math.nan, 0).astype(np.float32)))
     if len(owned):
         classes, places = np.unique(labels[owned] - shard.classes.start, return_inverse=True)
+        in_a_block = len(forward.blocks[0]) // centers
+        classes = np.resize(classes, max(len(classes), min(in_a_block, _FEWEST_CLASSES)))
         rows = (classes[:, None] * centers + np.arange(centers)).reshape(-1)
         for block, logits in shard.engine.logits(forward, rows):
             within = places - block.start // centers
