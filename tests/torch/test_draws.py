@@ -232,6 +232,21 @@ def test_a_seed_gives_the_same_bits_across_resuming_and_checkpointing(
     assert torch.equal(gradient(lambda *a: checkpoint(twin, *a, use_reentrant=reentrant)), second)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("options", [{"gradient_samples": 2}, {"sample_rate": 0.3}])
+def test_a_loss_and_scores_in_one_checkpoint_each_keep_their_key(options, reentrant):
+    problem = make_problem(6, 60, 16)
+
+    def gradient(run):
+        head, y = make_head(problem, seed=5, **options), on_device(problem.y)
+        x = on_device(problem.x, requires_grad=True)
+        run(lambda x: head(x, y) + head.scores(x, y).others.square().mean(), x).backward()
+        return head.weight.grad
+
+    checkpointed = gradient(lambda *arguments: checkpoint(*arguments, use_reentrant=reentrant))
+    assert torch.equal(checkpointed, gradient(lambda loss, x: loss(x)))
+
+
 INT8 = {"compute_dtype": "int8", "gradient_samples": 4, "margin": ArcFace()}
 
 

@@ -67,13 +67,13 @@ class Caller:
         if training and first_run:
             key = self._next_key(device)
         elif changes_with_calls:
-            past = self._recent_calls.find(x, labels, head.ranks)
+            past = self._recent_calls.find((reduction, for_scores), x, labels, head.ranks)
             key, state = past.key, past.margin_state
         kind = self._kinds.kind(mode, whole, dtype, shard)
         call = Call(head, shard, kind, key, state, deferral, capturing, per_row)
         result = HeadFunction.apply(call, labels, x, *parameters)
         if changes_with_calls and first_run and not capturing:
-            self._recent_calls.add(x, labels, key, state)
+            self._recent_calls.add((reduction, for_scores), x, labels, key, state)
         return result
 
     def prepare_to_learn(self, parameters: list[Tensor]) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import math
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +58,7 @@ def recomputing() -> bool:
 
 @dataclass
 class PastCall:
+    result: Hashable  # what was asked of the head
     labels: Tensor
     first_columns: Tensor  # of its embeddings
     key: Tensor | int | None
@@ -73,17 +76,17 @@ class RecentCalls:
         self._calls: deque[PastCall] = deque(maxlen=256)
 
     def add(
-        self, x: Tensor, labels: Tensor, key: Tensor | int | None, state: Tensor | None
+        self, result: Hashable, x: Tensor, labels: Tensor, key: Any, state: Tensor | None
     ) -> None:
         columns, state = x.detach()[:, :2].clone(), None if state is None else state.clone()
-        self._calls.append(PastCall(labels.detach(), columns, key, state))
+        self._calls.append(PastCall(result, labels.detach(), columns, key, state))
 
     @torch.no_grad()
-    def find(self, x: Tensor, labels: Tensor, team: Team) -> PastCall:
+    def find(self, result: Hashable, x: Tensor, labels: Tensor, team: Team) -> PastCall:
         """The closest call on all ranks together; among equals, the last not yet recomputed."""
         calls, mine = list(self._calls), [math.inf] * len(self._calls)
-        layout = (labels.shape, labels.device)
-        places = [n for n, c in enumerate(calls) if (c.labels.shape, c.labels.device) == layout]
+        kinds = [(call.result, call.labels.shape, call.labels.device) for call in calls]
+        places = [n for n, kind in enumerate(kinds) if kind == (result, labels.shape, x.device)]
         if places:
             others = torch.stack([calls[n].labels.flatten() for n in places]) != labels.flatten()
             gaps = torch.stack([calls[n].first_columns for n in places]) - x[:, :2]
