@@ -31,8 +31,8 @@ Normalizer = _NormBase
 
 
 def version(tensor: Tensor) -> int:
-    """How often it and its views have been written to."""
-    return tensor._version
+    """How often it and its views have been written to. One made in inference mode has no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def watch_writes(tensor: Tensor) -> Callable[[Tensor], bool]:
@@ -42,9 +42,9 @@ def watch_writes(tensor: Tensor) -> Callable[[Tensor], bool]:
     copy-on-write. Nothing shares it, so no copy is ever made, but PyTorch clears the mark whenever
     it hands out a pointer for writing.
     """
-    seen, is_marked = tensor._version, torch._C._is_cow_tensor  # type: ignore[attr-defined]
+    seen, is_marked = version(tensor), torch._C._is_cow_tensor  # type: ignore[attr-defined]
     torch._lazy_clone(tensor)
-    return lambda alias: is_marked(alias) and alias._version == seen
+    return lambda alias: is_marked(alias) and version(alias) == seen
 
 
 def tensor_without_memory(kind: type[T], shape: Any, like: Tensor) -> T:

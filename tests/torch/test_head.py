@@ -82,6 +82,20 @@ def test_frozen_parts_and_no_grad(engine):
     assert_close(backward(head.requires_grad_(False), problem)[1], expected.x)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 1e-2)])
+def test_a_head_made_in_inference_mode_sees_a_write(dtype, tolerance, engine):
+    problem = make_problem(9, 20, 16)
+    changed = problem._replace(weight=problem.weight[::-1].copy())
+    expected = [dense(each, **ARCFACE).losses for each in (problem, changed)]
+    with torch.inference_mode():
+        head = make_head(problem, engine=engine, compute_dtype=dtype, **ARCFACE)
+        x, y = on_device(problem.x), on_device(problem.y)
+        assert_close(head(x, y, "none"), expected[0], tolerance)
+        head.weight.copy_(on_device(changed.weight))
+        assert_close(head(x, y, "none"), expected[1], tolerance)
+
+
 def test_a_second_backward_pass_recomputes():
     problem = make_problem(9, 20, 16)
     head = make_head(problem, **ARCFACE)
