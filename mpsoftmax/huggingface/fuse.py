@@ -114,7 +114,8 @@ def _call_fused(
         return unfused()
     if model.config.model_type == "mobilebert":
         layer = model.cls.predictions
-    with _replaced(model, layer, pending := _PendingLayer(layer, model.gradient_samples)):
+    samples = model.gradient_samples if model.training else None
+    with _replaced(model, layer, pending := _PendingLayer(layer, samples)):
         output = unfused()
     if not pending.was_called:
         _say_not_fused(model, "the model does not call its output layer")

@@ -47,6 +47,12 @@ def test_gradient_samples_can_change_between_steps(loss):
         assert_same_loss(stock, fused, loss, tolerance)
 
 
+def test_eval_mode_draws_nothing():
+    stock, fused = stock_and_fused()
+    fuse_loss(fused, keep_eval_logits=False, gradient_samples=1)
+    assert_same_loss(stock.eval(), fused.eval(), lambda model: model(**batch()).loss)
+
+
 def test_label_smoothing_with_a_frozen_layer_in_a_compiled_model():
     stock = with_lora(stock_and_fused()[0])
     fused = fuse_loss(copy.deepcopy(stock))
