@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from mpsoftmax.face.data.dataset import Dataset
+from mpsoftmax.face.data.decode import DamagedImage
 from mpsoftmax.face.data.files import ImageFiles
 from mpsoftmax.face.data.recordio import RecordImages
 
@@ -29,8 +30,18 @@ def images_checksum(dataset: Dataset) -> int:
     return crc
 
 
+def contents_checksum(dataset: Dataset) -> int:
+    """Of the encoded images, so it is the same for a copy of the data."""
+    crc = 0
+    for row in range(len(dataset)):
+        with suppress(DamagedImage):
+            crc = zlib.crc32(bytes(dataset.images.read(row)), crc)
+    return crc
+
+
 def _status(path: str) -> bytes:
     with suppress(OSError, ValueError):
         status = os.stat(path)
-        return b"%s %d %d," % (os.fsencode(path), status.st_size, status.st_mtime_ns)
+        # Unlike the time of modification, this one shows that another file has taken the name.
+        return b"%s %d %d," % (os.fsencode(path), status.st_size, status.st_ctime_ns)
     return b"absent,"

@@ -8,6 +8,7 @@ import numpy as np
 
 from mpsoftmax.face import orl
 from mpsoftmax.face.data import Dataset, from_arrays, open_dataset
+from mpsoftmax.face.data.fingerprint import contents_checksum
 from mpsoftmax.face.data.formats import people_of
 from mpsoftmax.face.data.listed_records import listed_names
 from mpsoftmax.face.training.config import FaceConfig
@@ -66,6 +67,7 @@ class Validation:
         if config.holdout or config.validation:
             first = next(iter(self._labelled.values()))
             content = first.labels.astype("<i4").tobytes() + ascii(people_of(first)).encode()
+            content += b"%d" % contents_checksum(first)
         elif config.pairs:
             file = _find_pairs(config.pairs[0], config.data)
             content = b"".join(map(Path.read_bytes, split_files(file) if file.is_dir() else [file]))

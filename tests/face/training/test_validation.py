@@ -44,6 +44,17 @@ def test_what_is_in_the_training_set_too_is_named(tiny, capfd):
     assert people in capfd.readouterr().err
 
 
+def test_resuming_notices_other_photos_of_the_same_people_but_not_a_copy(train):
+    for folder in ("val", "copy", "other"):
+        shutil.copytree("faces", folder, copy_function=shutil.copy)
+    shutil.copy("faces/p1/0.png", "other/p1/1.png")
+    train("--validation val --output run")
+    assert cli.main(["train", "--resume", "run", "--steps", "5", "--validation", "copy"]) == 0
+    assert not list(Path("run").glob("best-until-*"))
+    assert cli.main(["train", "--resume", "run", "--steps", "6", "--validation", "other"]) == 0
+    assert len(list(Path("run").glob("best-until-*"))) == 1
+
+
 def test_a_run_with_nothing_to_validate_on_says_so(tiny, capfd):
     assert cli.main([*tiny, "--steps", "1"]) == 0
     assert "--holdout 0.1" in capfd.readouterr().err
