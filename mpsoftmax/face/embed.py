@@ -11,8 +11,8 @@ from typing import BinaryIO
 import numpy as np
 
 from mpsoftmax.face.data.dataset import Dataset
+from mpsoftmax.face.data.escapes import as_text
 from mpsoftmax.face.data.sweep import SOURCE_HELP, add_source_options, open_source
-from mpsoftmax.face.data.write_list import as_text
 from mpsoftmax.face.verification.batches import decoded_batches, embed_images, normalised
 from mpsoftmax.face.verification.models import add_model_arguments, open_named_model
 from mpsoftmax.run.files import existing, refuse_own_input, replacing_all

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mpsoftmax.face.cleaning.embeddings import kept_embeddings
+from mpsoftmax.face.cleaning.embeddings import files_in_the_way, kept_embeddings
 from mpsoftmax.face.cleaning.findings import NO_ONE, clean, sound_labels
 from mpsoftmax.face.cleaning.findings_table import write_findings
 from mpsoftmax.face.cleaning.people import rows_by_person
@@ -148,9 +148,13 @@ def _check_output(args: argparse.Namespace, output: Path) -> None:
     written = {}
     with suppress(OSError, ValueError, KeyError, TypeError):
         written = dict(json.loads((output / SUMMARY).read_bytes())["crc32"])
-    for file in results:
-        if not args.overwrite and file.exists() and _checksum(file) != written.get(file.name):
-            raise ValueError(f"{file} is not as clean wrote it; pass --overwrite to replace it")
+    others = [x for x in results if x.exists() and _checksum(x) != written.get(x.name)]
+    others += [output / SUMMARY] * ((output / SUMMARY).exists() and not written)
+    others += files_in_the_way(output / EMBEDDINGS)
+    if args.test_data or args.test_pairs:
+        others += files_in_the_way(output / TEST_EMBEDDINGS)
+    if others and not args.overwrite:
+        raise ValueError(f"{others[0]} is not as clean wrote it; pass --overwrite to replace it")
 
 
 def _checksum(file: Path) -> int:

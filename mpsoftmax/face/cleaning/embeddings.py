@@ -47,9 +47,18 @@ def kept_embeddings(
 
     with replacing(file) as partial:
         write_matrix(partial, rows())
-        record.unlink(missing_ok=True)
+        write_text(record, json.dumps({"images": None, "probe": None}))
     write_text(record, json.dumps({"images": images, "probe": probe.tolist()}))
     return _mapped(file)
+
+
+def files_in_the_way(file: Path) -> list[Path]:
+    """Those that `kept_embeddings` would replace, and has not written."""
+    record = file.with_suffix(".json")
+    with suppress(OSError, ValueError, TypeError):
+        if set(json.loads(record.read_bytes())) == {"images", "probe"}:
+            return []
+    return [path for path in (file, record) if path.exists()]
 
 
 def _mapped(file: Path) -> np.ndarray:

@@ -7,8 +7,9 @@ import numpy as np
 
 from mpsoftmax.face.cleaning.findings import DAMAGED, DUPLICATE, NO_ONE, TESTED, Cleaned
 from mpsoftmax.face.data.dataset import Dataset
+from mpsoftmax.face.data.escapes import as_text
 from mpsoftmax.face.data.listed_records import listed_names
-from mpsoftmax.face.data.write_list import as_text, write_table
+from mpsoftmax.face.data.write_list import write_table
 
 
 def write_findings(

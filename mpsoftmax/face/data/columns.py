@@ -9,14 +9,10 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from mpsoftmax.face.data.decode import has_image_suffix
-from mpsoftmax.face.data.text import heading_key, is_number, quote
+from mpsoftmax.face.data.text import heading_key, is_number, is_path_heading, quote
 
 Choice = str | int | None  # A heading, or a number from 1.
 
-_PATH_HEADING = re.compile(
-    r"(im|img|image|file|photo|picture)(id|name|file|filename|path|filepath)?"
-    r"|(rel|relative|full)?path"
-)
 _LABEL_HEADING = re.compile(
     r"(label|class|identity|person|subject|individual|target)s?(id|name|index|idx|no|number)?|pid"
 )
@@ -25,10 +21,6 @@ _OTHER_HEADING = re.compile(
     r"|race|cam|camera|camid|cameraid|date|notes?|comments?"
 )
 _is_whole = re.compile(r"\d+([.,]0*)?|\d\.\d+[eE]\+\d+").fullmatch
-
-
-def is_path_heading(cell: str) -> bool:
-    return bool(_PATH_HEADING.fullmatch(heading_key(cell)))
 
 
 def is_other_heading(cell: str) -> bool:

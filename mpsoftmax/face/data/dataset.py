@@ -1,14 +1,10 @@
 """A data set: images, a class for each, and what each class was called in the source."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-
-from mpsoftmax.run.class_names import ClassNames
 
 
 class Images(Protocol):
@@ -37,10 +33,6 @@ class Dataset:
     @property
     def num_classes(self) -> int:
         return len(self.classes)
-
-    def save_label_map(self, path: str | os.PathLike) -> None:
-        """Write JSON whose `classes[i]` is what the source calls row i of the head."""
-        ClassNames(self.classes.tolist()).save(Path(path))
 
 
 def name_array(names: Iterable[str]) -> np.ndarray:

@@ -72,7 +72,9 @@ def open_dataset(
 def class_names(dataset: Dataset) -> ClassNames:
     """Every packed set has people 0, 1, 2 and so on, so only `pack`'s map tells two sets apart."""
     classes = dataset.classes.tolist()
-    if isinstance(dataset.images, RecordImages) and classes[-1] == len(classes) - 1:
+    # A list of records has labels of its own.
+    numbered = dataset.format != "list" and classes[-1] == len(classes) - 1
+    if numbered and isinstance(dataset.images, RecordImages):
         with suppress(OSError, ValueError):  # Another program packed it.
             file = Path(dataset.images.path).with_name(LABEL_MAP)
             return ClassNames(classes, ClassNames.read(file, len(classes)).classes)

@@ -6,6 +6,7 @@ from array import array
 import numpy as np
 
 from mpsoftmax.face.data.dataset import name_array, renumber
+from mpsoftmax.face.data.escapes import unescape_name
 from mpsoftmax.face.data.text import is_number, whole_number
 
 
@@ -24,7 +25,7 @@ class Labels:
         self._rows.append(code)
 
     def as_names(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._renumber(name_array(self._codes))
+        return self._renumber(name_array(map(unescape_name, self._codes)))
 
     def as_classes(self, layout: str, may_mix: bool) -> tuple[np.ndarray, np.ndarray]:
         """Each row's class, and each class's label. A name among numbers needs `may_mix`."""

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mpsoftmax.face.data.columns import Choice, Columns, image_position, is_path_heading
+from mpsoftmax.face.data.columns import Choice, Columns, image_position
 from mpsoftmax.face.data.comments import is_spreadsheet_error
 from mpsoftmax.face.data.decode import has_image_suffix
+from mpsoftmax.face.data.escapes import unescape_path
 from mpsoftmax.face.data.files import ImagesNotFound, Strings, locate_images
 from mpsoftmax.face.data.labels import Labels
 from mpsoftmax.face.data.landmarks import landmark_columns, read_landmarks
@@ -25,6 +26,7 @@ from mpsoftmax.face.data.text import (
     check_name,
     is_comment,
     is_number,
+    is_path_heading,
     quote,
     read_table,
     trimmed,
@@ -139,7 +141,7 @@ def _path_start(path: Path, sample: list[Row], images: Path | None) -> int:
         paths = (cells[start] for _, cells in _rejoined(sample, start) if start < len(cells))
         paths = (x[:MAX_NAME_LENGTH] for x in paths)  # A longer one is refused with its line.
         with suppress(ImagesNotFound):
-            locate_images(path, Strings.join(x.replace("\\", "/") for x in paths), images)
+            locate_images(path, Strings.join(map(unescape_path, paths)), images)
             return start
     return min(ends)
 
@@ -175,7 +177,7 @@ class _RowReader:
                 name = ""
         if "\n" in name or "\r" in name or "\0" in name:
             raise ValueError(f"{quote([name])} is not a path; is a quotation mark left open?")
-        name = name.replace("\\", "/")
+        name = unescape_path(name)
         if self.label is None:
             label = name.rpartition("/")[0] or "."
         else:

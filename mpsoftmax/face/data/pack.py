@@ -6,7 +6,6 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -15,9 +14,11 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from mpsoftmax.face.data.decode import DamagedImage, decode_image
+from mpsoftmax.face.data.formats import class_names
 from mpsoftmax.face.data.recordio import encode_record
 from mpsoftmax.face.data.records import FLOAT32_EXACT
 from mpsoftmax.face.data.sweep import add_source_arguments, open_source, sweep
+from mpsoftmax.run.class_names import ClassNames
 from mpsoftmax.run.files import existing, replacing_all
 
 _LARGEST_SIZE = 4096
@@ -62,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
         if images == 0:
             raise ValueError(f"all {len(dataset)} images of {args.path} are damaged")
         properties.write_text(f"{len(classes)},{args.size},{args.size}\n", encoding="ascii")
-        replace(dataset, classes=dataset.classes[classes]).save_label_map(label_map)
+        known = class_names(dataset)
+        ClassNames([(known.packed or known.classes)[row] for row in classes]).save(label_map)
     damaged = len(dataset) - images
     summary = {"path": str(records), "images": images, "classes": len(classes), "damaged": damaged}
     text = "wrote {images} images of {classes} classes to {path}; skipped {damaged} damaged"

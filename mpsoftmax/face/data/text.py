@@ -14,6 +14,10 @@ from mpsoftmax.run.text import text_encoding
 Row = tuple[int, list[str]]  # The line's number and its cells.
 
 is_number = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?").fullmatch
+_PATH_HEADING = re.compile(
+    r"(im|img|image|file|photo|picture)(id|name|file|filename|path|filepath)?"
+    r"|(rel|relative|full)?path"
+)
 MAX_NAME_LENGTH = 1024
 _SAMPLE_LINES = 50
 _LARGEST_NUMBER = 2**63 - 1
@@ -88,10 +92,16 @@ def heading_key(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.lower())
 
 
+def is_path_heading(cell: str) -> bool:
+    return bool(_PATH_HEADING.fullmatch(heading_key(cell)))
+
+
 def _separator(sample: list[str]) -> str:
-    """A path may hold commas or spaces, so the rarer separators get the first try."""
-    marks = "\t;, "
+    """A path may hold any of them, so a heading's gets the first try, and then the rarer ones."""
     lines = [line.strip() for line in sample]
+    first = "".join(lines[:1])
+    headed = [x for x in "\t;," if x in first and any(map(is_path_heading, first.split(x)))]
+    marks = [*headed, *"\t;, "]
     # A title or a count with no separator says nothing. A bare path says that there is none.
     lines = [line for line in lines if set(line) & set(marks) or has_image_suffix(line)]
     return next((x for x in marks if 2 * sum(x in line for line in lines) >= len(lines)), " ")

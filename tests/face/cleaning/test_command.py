@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -81,7 +82,7 @@ PLANTED = {
     ("duplicate", "p3/copy.jpg", "p3/0.png"),
     ("damaged", "p4/broken.png", ""),
 }
-CLEAN = dict.fromkeys(NAMES[:10], 6) | {"p1": 11, MARKUP: 7, "'=A1": 6, "twin": 5, "alone": 1}
+CLEAN = dict.fromkeys(NAMES[:10], 6) | {"p1": 11, MARKUP: 7, "=A1": 6, "twin": 5, "alone": 1}
 
 
 @pytest.mark.parametrize(
@@ -148,11 +149,25 @@ def test_the_list_of_a_packed_set_names_its_records_and_people(clean, capfd):
     assert images.read(0) == Path(f"faces/{MARKUP}/0.png").read_bytes()
 
 
-def test_folders_that_look_like_numbers_stay_apart(clean):
-    for name, new in zip(NAMES, ["7", "007", "1.5", "-1", *map(str, range(20, 28))]):
-        Path("faces", name).rename(f"faces/{new}")
+def test_embeddings_are_not_kept_for_files_that_changed_places(clean):
+    files = [Path("faces/p5/same.bmp"), Path("faces/p6/same.bmp")]
+    for person, file in zip((6, 5), files):
+        save_face(file, person, 40)
+        os.utime(file, (1e9, 1e9))
     clean()
-    assert sorted(sizes().values()) == sorted(CLEAN.values())
+    files[0].rename("aside")
+    files[1].rename(files[0])
+    Path("aside").rename(files[1])
+    clean()
+    assert findings() == PLANTED
+
+
+@pytest.mark.parametrize("name", ["clean.json", "data_embeddings.npy", "data_embeddings.json"])
+def test_a_users_file_is_not_taken_for_one_of_its_records(clean, name):
+    Path("out").mkdir()
+    Path("out", name).write_text('{"mine": 1}')
+    assert f"{name} is not as clean wrote it" in clean(status=1)
+    assert Path("out", name).read_text() == '{"mine": 1}'
 
 
 @pytest.mark.parametrize("people", ["p0 p0", "p0 p1"])

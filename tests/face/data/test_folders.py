@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from mpsoftmax.face.data import open_dataset
+from mpsoftmax.face.data.formats import class_names
 from tests.face.data.samples import PEOPLE, contents, expected
 
 
@@ -12,7 +13,7 @@ def test_classes_are_the_sorted_folder_names(people, tmp_path):
     dataset = open_dataset(people)
     assert contents(dataset) == expected()
     assert dataset.notes == ()
-    dataset.save_label_map(tmp_path / "map.json")
+    class_names(dataset).save(tmp_path / "map.json")
     stored = json.loads((tmp_path / "map.json").read_text())
     assert stored == {"format_version": 1, "classes": list(PEOPLE)}
 
