@@ -9,9 +9,7 @@ from torch import Tensor
 
 from mpsoftmax.core.checks import real_number
 from mpsoftmax.torch import compat
-from mpsoftmax.torch.gradient import mark_as_shard
 from mpsoftmax.torch.modules import Modules, as_one_model
-from mpsoftmax.torch.state import heads_in
 
 
 @torch.no_grad()
@@ -23,10 +21,6 @@ def clip_grad_norm_(modules: Modules, max_norm: float) -> Tensor:
     model = as_one_model(modules)
     if max_norm != float("inf"):
         real_number("max_norm", max_norm, 0)
-    # Someone may have put a plain tensor in a shard's `.grad`.
-    for head in heads_in(model).values():
-        for parameter in head.parameters if head.sharded else ():
-            mark_as_shard(head, parameter)
     # PyTorch cannot take tensors of different device meshes in one call. Plain ones have None.
     by_mesh: dict[Any, list[Any]] = {}
     for parameter in model.parameters():

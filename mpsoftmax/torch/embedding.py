@@ -94,8 +94,6 @@ class ShardedEmbedding(torch.nn.Module):
         shape = (*tokens.shape, head.in_features)
         if not any(whole.sizes):
             return head.weight.new_empty(shape, dtype=self.dtype)
-        if learning:
-            head._caller.prepare_to_learn(heads[head].parameters)
         with heads[head].ranks.failures:
             tokens = inputs.widened(tokens, whole)
             vectors = _look_up(heads[head], tokens, self.padding_idx, whole, learning)

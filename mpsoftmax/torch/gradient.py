@@ -16,7 +16,7 @@ from torch import Tensor
 from mpsoftmax.core.shard import Shard
 from mpsoftmax.torch import compat
 from mpsoftmax.torch.distributed.collectives import share_other_ranks
-from mpsoftmax.torch.state import HeadState
+from mpsoftmax.torch.state import HeadState, WatchedParameter, heads
 from mpsoftmax.torch.step.gradient_value import GradientValue, Term
 
 aten = torch.ops.aten
@@ -62,11 +62,18 @@ def value_of(head: HeadState, gradient: Tensor) -> GradientValue:
     return gradient.value if isinstance(gradient, ShardGradient) else GradientValue(head, gradient)
 
 
-def mark_as_shard(head: HeadState, parameter: Tensor) -> None:
-    """Whatever has made this parameter's gradient, clipping then measures all ranks' parts."""
-    gradient = parameter.grad
+def _gradient_of(parameter: Tensor) -> Tensor | None:
+    """Whatever has made a shard's gradient, clipping then measures all ranks' parts."""
+    gradient = _GRAD.__get__(parameter)
     if type(gradient) is Tensor and not gradient.is_sparse:
-        parameter.grad = ShardGradient(GradientValue(head, gradient))
+        owners = (head for head in list(heads.values()) if id(parameter) in head.own)
+        if (head := next(owners, None)) and head.sharded:
+            parameter.grad = gradient = ShardGradient(GradientValue(head, gradient))
+    return gradient
+
+
+_GRAD: Any = Tensor.grad
+WatchedParameter.grad = property(_gradient_of, _GRAD.__set__, _GRAD.__delete__)  # type: ignore[assignment]
 
 
 def _unstored(*tensors: Any) -> bool:

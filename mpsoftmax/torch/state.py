@@ -28,7 +28,10 @@ heads: weakref.WeakKeyDictionary[torch.nn.Module, HeadState] = weakref.WeakKeyDi
 
 
 class WatchedParameter(torch.nn.Parameter):
-    """Counts writes through `.data` too, which an ordinary parameter's version misses."""
+    """Counts writes through `.data` too, which an ordinary parameter's version misses.
+
+    `gradient.py` gives it a `grad` that knows whether it is a shard's.
+    """
 
     @property
     def data(self) -> Tensor:
@@ -86,9 +89,8 @@ class HeadState:
         self.bias_gradient: tuple[Any, Tensor | None] = (None, None)
         self._deferral: Any = lambda: None
         self._shard: Shard | None = None
-        # The ids of the module's own parameters, and of those that have our hook.
+        # The ids of the module's own parameters.
         self.own: list[int] = []
-        self.hooked: set[int] = set()
         self._open_ledger(name)
         heads[module] = self
 
@@ -132,7 +134,6 @@ class HeadState:
         """The module has new ones. Shard optimizers take them over, and keep their state."""
         parameters, deferral = self.parameters, self._deferral()
         successors, self.own = dict(zip(self.own, parameters)), list(map(id, parameters))
-        self.hooked &= set(self.own)
         if self.ledger is not None and list(map(id, self.ledger.parameters)) != self.own:
             self.ledger.parameters = parameters
             self.note_step()

@@ -75,6 +75,13 @@ def replace_the_gradients(run):
     run.results.append(clip_grad_norm_(run.parameters, 0.02))
 
 
+def assign_plain_tensors(run):
+    run.loss().backward()
+    for parameter in run.parameters:
+        parameter.grad = parameter.grad.clone()
+    run.results.append(clip_grad_norm_(run.parameters, 0.02))
+
+
 def hooks(run):
     def double(parameter):
         parameter.grad.mul_(2)
@@ -139,6 +146,7 @@ STORING = [
     zero_gradient,
     clip_by_value,
     replace_the_gradients,
+    assign_plain_tensors,
     hooks,
     a_hook_that_keeps_the_gradient,
     a_penalty_in_the_same_graph,

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from mpsoftmax.torch.distributed.placement import Placement
-from mpsoftmax.torch.gradient import mark_as_shard
 from mpsoftmax.torch.state import HeadState
 from mpsoftmax.torch.step import graphs, inputs
 from mpsoftmax.torch.step.call import Call
@@ -49,7 +48,6 @@ class Caller:
         deferral = head.deferral_for(parameters) if learning else None
         whole = agreement()
         if learning and first_run and not capturing:
-            self.prepare_to_learn(parameters)
             self._placement.check_training(head)
         x = embeddings if embeddings.ndim == 2 else embeddings.flatten(0, -2)
         if whole.wants_gradient and not x.requires_grad:
@@ -75,18 +73,6 @@ class Caller:
         if changes_with_calls and first_run and not capturing:
             self._recent_calls.add((reduction, for_scores), x, labels, key, state)
         return result
-
-    def prepare_to_learn(self, parameters: list[Tensor]) -> None:
-        """Only a parameter that wants a gradient takes a hook, so this cannot be done earlier."""
-        head = self._head
-        for parameter in parameters if head.sharded else ():
-            if (
-                id(parameter) not in head.hooked
-                and parameter.requires_grad
-                and head.owns(parameters)
-            ):
-                parameter.register_post_accumulate_grad_hook(partial(mark_as_shard, head))
-                head.hooked.add(id(parameter))
 
     def start_agreeing(
         self, describe: Callable[[], inputs.LocalBatch], capturing: bool, fixed: bool = False
