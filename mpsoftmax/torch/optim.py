@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cache, partial, wraps
@@ -32,6 +33,8 @@ from mpsoftmax.torch.step.gradient_value import GradientValue, store_gradients
 Trained = torch.nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
 _BLOCK_ELEMENTS = 2**24
+# Of PyTorch's optimizers. A parameter group or a loaded state can bring them.
+_MISSING_OPTIONS = ("maximize", "dampening", "amsgrad")
 
 _shard_optimizers: weakref.WeakSet[_ShardOptimizer] = weakref.WeakSet()
 # For any other optimizer: its number of groups, and those of ours that share a parameter with it.
@@ -149,6 +152,9 @@ class _ShardOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        for group, option in itertools.product(self.param_groups, _MISSING_OPTIONS):
+            if group.get(option):
+                raise ValueError(f"{type(self).__name__} has no {option}: use torch.optim for that")
         placement.check_optimizer(self)
         self._refuse_a_second_step(self)
         groups = {id(p): g for g in self.param_groups for p in g["params"] if p.grad is not None}

@@ -193,3 +193,16 @@ def test_a_step_does_not_wait_for_the_gpu(sample_rate, engine):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not np.array_equal(head.get_weight(), problem.weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"), [(ShardSGD, "maximize"), (ShardSGD, "dampening"), (ShardAdamW, "amsgrad")]
+)
+def test_a_groups_option_that_it_lacks_is_refused(kind, option):
+    problem = make_problem(4, 10, 16)
+    head = make_head(problem)
+    optimizer = kind([{"params": head.parameters(), option: True}], lr=0.1)
+    backward(head, problem)
+    with pytest.raises(ValueError, match=f"has no {option}"):
+        optimizer.step()
+    np.testing.assert_array_equal(head.get_weight(), problem.weight)

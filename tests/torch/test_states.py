@@ -1,5 +1,6 @@
 import datetime
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from mpsoftmax.torch import (
     load_optimizer,
     save_optimizer,
 )
+from mpsoftmax.torch.distributed import drift
 from tests.forks import start_process
 from tests.torch import test_guard
+from tests.torch.ranks import on_ranks
 
 OPTIMIZERS = {
     "ShardSGD": lambda t, h: [torch.optim.SGD(t, 0.1, 0.9), ShardSGD(h, 0.1, 0.9)],
@@ -119,6 +122,18 @@ def test_what_does_not_fit_is_named_and_changes_nothing(tmp_path):
     factored.step(0)
     with pytest.raises(ValueError, match="no meaning on other ranks"):
         factored.save(tmp_path)
+
+
+@on_ranks(3, ["gloo"])
+def test_an_optimizer_that_starts_with_a_state_loads_without_asking_whose_it_is(tmp_path):
+    first, fresh = Training(stock("Adagrad")), Training(stock("Adagrad"))
+    first.step(0)
+    first.save(tmp_path)
+    with mock.patch.object(drift, "ranks_agree", side_effect=AssertionError):
+        fresh.load(tmp_path)
+    for training in (first, fresh):
+        training.step(1)
+    assert np.array_equal(fresh.weights(), first.weights())
 
 
 def one_ranks_fault_skips_the_step_on_all(rank):

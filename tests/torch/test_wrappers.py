@@ -85,6 +85,15 @@ def test_zero_redundancy_over_a_shard_raises():
 
 
 @on_ranks(3, ["gloo"])
+def test_optimizers_that_look_across_rows_are_refused_or_named():
+    ddp = DDP(keep_sharded(model := Model(30)))
+    with pytest.raises(ValueError, match="LBFGS would take its step from this rank's shard"):
+        torch.optim.LBFGS(model.parameters()).step(lambda: None)
+    with pytest.warns(UserWarning, match="Adafactor takes each shard"):
+        train(ddp, [torch.optim.Adafactor(model.parameters())], range(1), 30)
+
+
+@on_ranks(3, ["gloo"])
 def test_a_clip_by_hand_that_makes_the_trunks_drift_raises():
     model = Model(margin=ArcFace(scale=8))
     ddp, optimizers = DDP(keep_sharded(model)), model.make_optimizers(False, adam=True)

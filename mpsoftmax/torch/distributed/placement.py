@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -105,6 +106,8 @@ class Placement:
                 f"{type(optimizer).__name__} would overwrite the head's shards with one rank's: "
                 "train the head with an optimizer of its own"
             )
+        if head.ranks.size > 1:
+            _check_rows_are_independent(optimizer)
         if _is_whole_on_each_rank(head):
             if (weight := head.parameters[0]).grad is None:
                 return False
@@ -121,6 +124,18 @@ class Placement:
                 "ShardedHeadStrategy). For a head that belongs to one rank, pass a process_group "
                 "of that rank alone"
             )
+
+
+def _check_rows_are_independent(optimizer: Optimizer) -> None:
+    kinds, name = {kind.__name__ for kind in type(optimizer).__mro__}, type(optimizer).__name__
+    if "LBFGS" in kinds:
+        raise ValueError(
+            f"{name} would take its step from this rank's shard of the head alone, so the ranks' "
+            "trunks would drift apart: use another optimizer, or one rank"
+        )
+    if kinds & {"Adafactor", "Muon"}:
+        text = f"{name} takes each shard of the head for a matrix of its own"
+        warnings.warn(f"{text}, so its result depends on the number of ranks", stacklevel=2)
 
 
 def _is_whole_on_each_rank(head: HeadState) -> bool:

@@ -46,11 +46,11 @@ def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
     states = _States(modules, optimizer)
     state: dict[int, Any] = {}
     team = states.ranks.named("load_optimizer")
+    state_dicts.watch(optimizer)
     values = load_arrays(directory, _KIND, team, partial(states.arrays_for, state))
     groups = optimizer.state_dict()["param_groups"]
     for group, settings in zip(groups, values["groups"]):
         group.update({key: _like(group.get(key), value) for key, value in settings.items()})
-    state_dicts.watch(optimizer)
     optimizer.load_state_dict({"state": state, "param_groups": groups})
 
 
