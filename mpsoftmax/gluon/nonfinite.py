@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,37 +68,61 @@ def send_to_host(arrays: Sequence[Any]) -> Callable[[], list[np.ndarray]]:
     return lambda: np.split(on_host.asnumpy(), ends[:-1])
 
 
+class _WatchedData:
+    """Stands for a parameter's `data`, which every forward pass calls first.
+
+    A copy taken any earlier, as at the last step, would undo a checkpoint that was loaded since.
+    """
+
+    def __init__(self, parameter: Any) -> None:
+        self._parameter = parameter
+        # A trainer that has been replaced takes its monitor with it.
+        self._monitors: list[weakref.ref[StepMonitor]] = []
+
+    def add(self, monitor: StepMonitor) -> None:
+        self._monitors = [*(ref for ref in self._monitors if ref()), weakref.ref(monitor)]
+
+    def __call__(self, ctx: Any = None) -> Any:
+        array = type(self._parameter).data(self._parameter, ctx)
+        for ref in self._monitors:
+            monitor = ref()
+            if monitor and self._parameter not in monitor.remembered and mx.autograd.is_training():
+                monitor.remember_statistics()
+        return array
+
+    def __reduce__(self) -> Any:
+        """No monitor watches a copy."""
+        return _WatchedData, (self._parameter,)
+
+
 class StepMonitor:
     """What a step's forward passes computed, and the running statistics from before them."""
 
     def __init__(self, replicated: Sequence[Any], resident: bool) -> None:
         self._watched = [p for p in replicated if not p._differentiable or _is_statistic(p)]
         self._buckets = Buckets(_is_statistic, resident)
+        self._begin_step()
+        for parameter in self._watched:
+            if not isinstance(parameter.data, _WatchedData):
+                parameter.data = _WatchedData(parameter)
+            parameter.data.add(self)
+
+    def _begin_step(self) -> None:
         self._squares: list[Squares] = []
-        self._remembered: set[Any] = set()
+        self.remembered: set[Any] = set()
         self._before: list[tuple[Bucket, list[Any]]] = []
         self._margins: dict[Any, Any] = {}
-        for parameter in self._watched:
-            # Every forward pass calls `data` first. A copy taken any earlier, as at the last step,
-            # would undo a checkpoint that was loaded since.
-            parameter.data = partial(self._data, parameter, parameter.data)
-
-    def _data(self, parameter: Any, data: Callable[[Any], Any], ctx: Any = None) -> Any:
-        array = data(ctx)
-        if parameter not in self._remembered and mx.autograd.is_training():
-            self.remember_statistics()
-        return array
 
     def buckets(self) -> list[Bucket]:
         """Of those not yet remembered. One with a deferred shape joins when a pass finds it."""
-        waiting = [p for p in self._watched if p._data is not None and p not in self._remembered]
+        waiting = [p for p in self._watched if p._data is not None and p not in self.remembered]
         return self._buckets.of(waiting)
 
     def remember_statistics(self) -> None:
         with mx.autograd.pause():
             for bucket in self.buckets():
                 self._before.append((bucket, [joined.copy() for joined in bucket.values]))
-                self._remembered.update(bucket.parameters)
+                self.remembered.update(bucket.parameters)
 
     def remember_margin(self, parameter: Any) -> None:
         if parameter not in self._margins:
@@ -132,7 +156,7 @@ class StepMonitor:
                     joined.write(copy)
             for parameter, copy in self._margins.items():
                 parameter.array[:] = copy
-        self._squares, self._remembered, self._before, self._margins = [], set(), [], {}
+        self._begin_step()
 
 
 def _is_statistic(parameter: Any) -> bool:

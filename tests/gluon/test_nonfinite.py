@@ -1,11 +1,14 @@
+import copy
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
 pytest.importorskip("mxnet")
 
-from mpsoftmax import AdaFace, ArcFace
+from mpsoftmax import AdaFace, ArcFace, ShardedTrainer
 from mpsoftmax.gluon.compat import mx
 from tests.gluon.models import BATCH, CLASSES, WIDTH, HalfTrunk, Model, batch, normed_trunk, start
 from tests.reference import assert_close
@@ -62,6 +65,18 @@ def test_a_run_with_skipped_steps_equals_one_without_those_batches(grad_req):
         return model.everything()
 
     np.testing.assert_equal(run(2), run(0))
+
+
+def test_a_replaced_trainer_leaves_nothing_in_the_trunk():
+    model = Model(1, trunk=normed_trunk, skip=True).train([0])
+    model.backward(*poisoned())
+    model.trainer.step(BATCH)
+    old = weakref.ref(model.trainer._monitor)
+    model.trainer = ShardedTrainer([model.trunk, model.head], "adam", skip_nonfinite=True)
+    twin, x = copy.deepcopy(model.train([1]).trunk), mx.nd.array(batch(0)[0])
+    assert_close(twin(x).asnumpy(), model.trunk(x).asnumpy())
+    gc.collect()
+    assert old() is None
 
 
 def test_statistics_loaded_since_the_last_step_survive_a_skip():
