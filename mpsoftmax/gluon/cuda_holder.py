@@ -117,8 +117,8 @@ class CudaHolder(ShardHolder):
         assert isinstance(backward, BackwardPass)
         self._engine.update([backward], steps.get("weight"), steps.get("bias"))
 
-    def end_step(self) -> None:
+    def end_step(self, roles: list[str]) -> None:
         deferred = self.stores_gradient and bool(self.queue)
-        super().end_step()
+        super().end_step(roles)
         if deferred:
             self._unwritten = set(self.parameters)

@@ -64,6 +64,8 @@ class ShardHolder:
         self._stored_rows: list[np.ndarray] | None = []
         # Whether it was we, and not autograd, who raised the arrays' `_fresh_grad` flag.
         self._raised_fresh_grad = False
+        # The roles that the last step updated.
+        self._stepped: set[str] = set()
         # Those that waiting passes hold in place of the weight, which an update must not work on.
         self._weight_copies: list[Array] = []
 
@@ -153,9 +155,14 @@ class ShardHolder:
                     forward.bias = None if forward.bias is None else forward.bias.copy()
                     self._weight_copies.append(forward.weight)
 
-    def check_gradient(self) -> None:
+    def check_gradient(self, roles: list[str]) -> None:
         """Raises if the gradient that a step is about to apply is not the dense model's."""
         self._refuse_direct_use()
+        if self._stepped and self._stepped.isdisjoint(roles) and self.is_stale():
+            raise ValueError(
+                f"another trainer's step has used up the gradient of {self.name}: give the head's "
+                "weight and bias to one trainer, and set their lr_mult and wd_mult"
+            )
         if self.state is GradientState.INCOMPLETE:
             raise RuntimeError(
                 f"the last step applied the gradient of {self.name} without storing it, so "
@@ -286,9 +293,9 @@ class ShardHolder:
         direct = self.stores_gradient and any(p.array._fresh_grad for p in self.trainable())
         return not (self._had_backward or direct)
 
-    def end_step(self) -> None:
+    def end_step(self, roles: list[str]) -> None:
         """A stored gradient stays, as any Gluon parameter's does."""
-        gone = bool(self.queue) or self.lost_gradient
+        gone, self._stepped = bool(self.queue) or self.lost_gradient, set(roles)
         if self.queue:
             self.forget()
         self.state, self._weight_copies = GradientState.APPLIED if gone else GradientState.STALE, []

@@ -48,6 +48,19 @@ class ReplicaUpdater:
                 updater.states_synced[index] = True
         return [updater.states[index] for updater in self._updaters]
 
+    def knows(self, parameter: Any) -> bool:
+        """Whether it has a state."""
+        return any(self._indices[parameter] in updater.states for updater in self._updaters)
+
+    def reset(self, parameter: Any) -> None:
+        """In place, since a bucket's vector may hold the state."""
+        if not self.knows(parameter):
+            return
+        for state, weight in zip(self.states(parameter), parameter.list_data(), strict=True):
+            new = self._optimizer.create_state_multi_precision(self._indices[parameter], weight)
+            for array, values in zip(leaves(state), leaves(new), strict=True):
+                values.copyto(array)
+
     def update(self, steps: Sequence[Step]) -> None:
         optimizer, steps = self._optimizer, [step for step in steps if any(step.fresh)]
         # Or a thawed layer would get the last step's scheduled rate on the first device alone.

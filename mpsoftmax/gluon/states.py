@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,13 @@ _KIND = "trainer"
 # Attributes that change as training goes: of the optimizer, and of AMP's loss scaler.
 _RATES = ("lr", "cur_lr")
 _SCALER = ("_loss_scale", "_next_loss_scale", "_unskipped")
+
+
+class _Slot(NamedTuple):
+    name: str  # in the checkpoint, which a head's shards share
+    parameter: Any
+    place: int  # its index in the optimizer
+    updater: ReplicaUpdater | ShardUpdater
 
 
 @dataclass
@@ -56,23 +63,30 @@ class OptimizerStates:
             self._load(raise_on_all_ranks(self.team, lambda: stack.enter_context(unpacking)))
 
     def _save(self, directory: PathLike) -> None:
-        optimizer = self.optimizer
+        optimizer, slots = self.optimizer, self._slots()
+        kept = [s for s in slots if s.parameter.grad_req != "null" or s.updater.knows(s.parameter)]
         values = {
             "optimizer": type(optimizer).__name__,
             "num_update": optimizer.num_update,
-            "counts": {name: self._count(p, index) for name, p, index in self._owners()},
+            "counts": {slot.name: self._count(slot) for slot in kept},
+            "frozen": sorted({slot.name for slot in slots} - {slot.name for slot in kept}),
             "rates": _numbers(optimizer, _RATES),
             "loss_scaler": _numbers(self.scaler, _SCALER),
         }
-        save_arrays(directory, _KIND, self.team, self._arrays(), values)
+        save_arrays(directory, _KIND, self.team, self._arrays(kept), values)
 
     def _load(self, directory: PathLike) -> None:
         optimizer = self.optimizer
         values = load_arrays(directory, _KIND, self.team, self._checked_arrays)
-        for name, parameter, index in self._owners():
+        for name, parameter, index, updater in self._slots():
+            if name not in values["counts"]:
+                updater.reset(parameter)
+                for counts in optimizer._all_index_update_counts.values():
+                    counts.pop(index, None)
+                continue
             for ctx in parameter.list_ctx():
                 optimizer._set_current_context(ctx.device_id)
-                optimizer._index_update_count[index] = values["counts"].get(name, 0)
+                optimizer._index_update_count[index] = values["counts"][name]
         optimizer.num_update = values["num_update"]
         if hasattr(optimizer, "cur_lr"):
             optimizer.cur_lr = None
@@ -90,33 +104,35 @@ class OptimizerStates:
         theirs, ours = stored.values.get("optimizer"), type(self.optimizer).__name__
         if theirs != ours:
             raise ValueError(f"{stored.path} holds the state of {theirs}, not of {ours}")
-        arrays = self._arrays()
+        # A layer may be frozen now and not then, or the reverse.
+        counted, frozen = stored.values["counts"], stored.values.get("frozen", [])
+        if not isinstance(frozen, list):
+            raise ValueError(f"{stored.path} is damaged: its frozen is {frozen!r}")
+        slots = [slot for slot in self._slots() if slot.name not in frozen]
+        arrays = self._arrays(
+            [slot for slot in slots if slot.name in counted or slot.parameter.grad_req != "null"]
+        )
         for name in sorted(stored.shapes.keys() - arrays.keys()):
             require_shape(stored, name, None)
         return arrays
 
-    def _count(self, parameter: Any, index: int) -> int:
-        counts = self.optimizer._all_index_update_counts.get(parameter.list_ctx()[0].device_id, {})
-        return int(counts.get(index, self.optimizer.begin_num_update))
+    def _count(self, slot: _Slot) -> int:
+        device = slot.parameter.list_ctx()[0].device_id
+        counts = self.optimizer._all_index_update_counts.get(device, {})
+        return int(counts.get(slot.place, self.optimizer.begin_num_update))
 
-    def _owners(self) -> Iterator[tuple[str, Any, int]]:
-        """Each trainable parameter with its stored name and its index in the optimizer."""
-        for index, parameter in enumerate(self.replicated):
-            if parameter.grad_req != "null":
-                yield f"replica{index}", parameter, index
+    def _slots(self) -> list[_Slot]:
+        slots = [_Slot(f"replica{n}", p, n, self.replicas) for n, p in enumerate(self.replicated)]
         stores = list(dict.fromkeys(parameter.store for parameter in self.shards.indices))
-        for parameter, index in self.shards.indices.items():
-            if parameter.grad_req != "null":
-                yield (
-                    f"head{stores.index(parameter.store)}.{parameter.role}",
-                    parameter,
-                    index,
-                )
+        return slots + [
+            _Slot(f"head{stores.index(p.store)}.{p.role}", p, index, self.shards)
+            for p, index in self.shards.indices.items()
+        ]
 
-    def _arrays(self) -> NamedArrays:
+    def _arrays(self, slots: Sequence[_Slot]) -> NamedArrays:
         """A state's arrays, each from all shards or with every device's copy."""
         parts, copies, classes = defaultdict(list), defaultdict(list), {}
-        for name, parameter, _ in self._owners():
+        for name, parameter, *_ in slots:
             if isinstance(parameter, ShardParameter):
                 for number, leaf in enumerate(leaves(self.shards.state(parameter))):
                     parts[f"{name}.{number}"].append((parameter.holder.shard, leaf))

@@ -203,7 +203,7 @@ class ShardedTrainer(mx.gluon.Trainer):
         self._check_loss_scale()
         self._check_prelu()
         for holder in holders:
-            holder.check_gradient()
+            holder.check_gradient(self._shards.roles(holder))
         steps = self._replicas.steps()
         if not ignore_stale_grad:
             self._refuse_stale(holders, steps, team)
@@ -217,7 +217,7 @@ class ShardedTrainer(mx.gluon.Trainer):
     def _end_step(self, holders: list[ShardHolder]) -> None:
         self._replicas.end_step()
         for holder in holders:
-            holder.end_step()
+            holder.end_step(self._shards.roles(holder))
         for store in self._stores:
             store.end_step()
         if self._monitor is not None:

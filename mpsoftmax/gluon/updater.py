@@ -89,11 +89,14 @@ class ShardUpdater:
         """Those of `holder` that this trainer updates."""
         return [p for p in holder.trainable() if p in self.indices]
 
+    def roles(self, holder: ShardHolder) -> list[str]:
+        return [parameter.role for parameter in self.parameters(holder)]
+
     def squared_norm(self, holder: ShardHolder) -> Any:
         if type(self._optimizer) is not mx.optimizer.SGD:
             # The update will need the stored gradient anyway.
             interleave([holder.store_deferred()])
-        return holder.squared_norm([p.role for p in self.parameters(holder)])
+        return holder.squared_norm(self.roles(holder))
 
     def finite_checks(self, holders: Sequence[ShardHolder]) -> Iterator[tuple[ShardHolder, Any]]:
         """Numbers that are finite if the gradients are. One serves a head's unstored gradients."""
@@ -119,6 +122,13 @@ class ShardUpdater:
                 state = None
             self._states[parameter] = state
         return self._states[parameter]
+
+    def knows(self, parameter: ShardParameter) -> bool:
+        """Whether it has a state."""
+        return parameter in self._states
+
+    def reset(self, parameter: ShardParameter) -> None:
+        self._states.pop(parameter, None)
 
     def update(self, holders: Sequence[ShardHolder]) -> None:
         rule = _LAYERWISE.get(type(self._optimizer))

@@ -227,6 +227,40 @@ def test_a_trainer_can_go_back_to_an_earlier_state(case, saved_after, tmp_path):
     assert_same_changes(model.train(STEPS[saved_after:]), dense_training(case))
 
 
+@pytest.mark.parametrize("frozen", ["trunk", "head"])
+@pytest.mark.parametrize("trained_first", [False, True])
+@pytest.mark.parametrize("loader_has_trained", [False, True])
+def test_a_frozen_layers_state_is_saved(frozen, trained_first, loader_has_trained, tmp_path):
+    first = Model(2, "adam").train(range(trained_first))
+    getattr(first, frozen).collect_params().setattr("grad_req", "null")
+    first.train([1]).trainer.save_states(tmp_path / "states")
+    first.trunk.save_parameters(str(tmp_path / "trunk"))
+    loaded = Model(3, "adam").train(range(loader_has_trained))
+    loaded.trunk.load_parameters(str(tmp_path / "trunk"), loaded.ctx)
+    loaded.head.set_weight(first.head.get_weight())
+    if trained_first:
+        getattr(loaded, frozen).collect_params().setattr("grad_req", "null")
+    loaded.trainer.load_states(tmp_path / "states")
+    for model in (first, loaded):
+        getattr(model, frozen).collect_params().setattr("grad_req", "write")
+        model.train([2, 3])
+    for name, origin in (("head", start(CLASSES, WIDTH)), ("trunk", start(WIDTH, FEATURES))):
+        ours, theirs = (
+            m.head.get_weight() if name == "head" else m.trunk_values()[0] for m in (loaded, first)
+        )
+        assert_close(ours - origin, theirs - origin, 1e-3)
+
+
+def test_a_second_trainer_for_the_heads_bias_is_refused():
+    model = Model(2, use_bias=True)
+    parts = map(model.head.collect_params, (".*bias", ".*weight"))
+    first, second = (ShardedTrainer(part, "sgd") for part in parts)
+    model.backward(*batch(0))
+    first.step(BATCH)
+    with pytest.raises(ValueError, match="weight and bias to one trainer"):
+        second.step(BATCH, ignore_stale_grad=True)
+
+
 def test_states_stream(tmp_path, monkeypatch):
     monkeypatch.setattr("mpsoftmax.core.checkpoint.FILE_BYTES", 2**18)
     head = ShardedSoftmaxHead(2**15, 64)
