@@ -37,8 +37,8 @@ class Table(NamedTuple):
     chunks: Chunks
 
     @classmethod
-    def whole(cls, array: np.ndarray, *, mine: bool = True) -> Table:
-        return cls(array.shape, [(range(len(array)), array)] if mine else [])
+    def whole(cls, array: np.ndarray) -> Table:
+        return cls(array.shape, [(range(len(array)), array)])
 
 
 def save(

@@ -96,12 +96,20 @@ class ClassMatrix:
 
     def load(self, directory: PathLike, allow_fewer_classes: bool = False) -> str | None:
         """Nothing changes on any process unless every needed file is whole. See `lost_margin`."""
-        arrays_for = partial(self._arrays_for, allow_fewer_classes)
+        fault = None
+
+        def arrays_for(stored: Checkpoint) -> NamedArrays:
+            nonlocal fault
+            arrays = self._arrays_for(allow_fewer_classes, stored)
+            # Its warning may have been made an error, so it comes before any change.
+            fault = lost_margin(stored.values.get("margin"), self.options)
+            return arrays
+
         values = load_arrays(directory, "head", self.team, arrays_for)
         self.sampling.calls = values.get("training_calls", 0)
         if self.options.seed is None:
             self.sampling.seed = values.get("seed", self.sampling.seed)
-        return lost_margin(values.get("margin"), self.options)
+        return fault
 
     def _arrays_for(self, allow_fewer_classes: bool, stored: Checkpoint) -> NamedArrays:
         arrays = self.arrays()

@@ -46,9 +46,10 @@ def load_optimizer(modules: Modules, optimizer: torch.optim.Optimizer, directory
     states = _States(modules, optimizer)
     state: dict[int, Any] = {}
     team = states.ranks.named("load_optimizer")
+    # Before there is room for the state, since a Shard optimizer makes zeros for one that it lacks.
+    groups = raise_on_all_ranks(team, lambda: optimizer.state_dict()["param_groups"])
     state_dicts.watch(optimizer)
     values = load_arrays(directory, _KIND, team, partial(states.arrays_for, state))
-    groups = optimizer.state_dict()["param_groups"]
     for group, settings in zip(groups, values["groups"]):
         group.update({key: _like(group.get(key), value) for key, value in settings.items()})
     optimizer.load_state_dict({"state": state, "param_groups": groups})
@@ -108,8 +109,9 @@ class _States:
             state, entry = self._optimizer.state.get(parameter, {}), {}
             for key, value in state.items():
                 if isinstance(value, Tensor):
-                    arrays[f"{place}.{key}"] = self._array(parameter, state, key)
-                    entry[key] = {"shape": list((self._sharded(parameter, value) or value).shape)}
+                    array = arrays[f"{place}.{key}"] = self._array(parameter, state, key)
+                    whole = array if isinstance(array, ShardedArray) else value
+                    entry[key] = {"shape": list(whole.shape)}
                 else:
                     entry[key] = {"value": self._plain(key, value)}
             entries.append(entry)
