@@ -145,15 +145,18 @@ def _check_output(args: argparse.Namespace, output: Path) -> None:
     inputs = [Path(x).expanduser() for x in (args.path, args.test_data, args.test_pairs) if x]
     results = [output / name for name in (CLEAN, FINDINGS, REPORT)]
     refuse_own_input(inputs, results, "choose another --output")
+    if args.overwrite:
+        return
     written = {}
     with suppress(OSError, ValueError, KeyError, TypeError):
         written = dict(json.loads((output / SUMMARY).read_bytes())["crc32"])
     others = [x for x in results if x.exists() and _checksum(x) != written.get(x.name)]
-    others += [output / SUMMARY] * ((output / SUMMARY).exists() and not written)
+    if not written and (output / SUMMARY).exists():
+        others.append(output / SUMMARY)
     others += files_in_the_way(output / EMBEDDINGS)
     if args.test_data or args.test_pairs:
         others += files_in_the_way(output / TEST_EMBEDDINGS)
-    if others and not args.overwrite:
+    if others:
         raise ValueError(f"{others[0]} is not as clean wrote it; pass --overwrite to replace it")
 
 

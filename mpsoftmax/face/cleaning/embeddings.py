@@ -47,6 +47,7 @@ def kept_embeddings(
 
     with replacing(file) as partial:
         write_matrix(partial, rows())
+        # If the run is killed here, the matrix is still ours, but of no known images.
         write_text(record, json.dumps({"images": None, "probe": None}))
     write_text(record, json.dumps({"images": images, "probe": probe.tolist()}))
     return _mapped(file)

@@ -12,6 +12,8 @@ from mpsoftmax.face.data.text import is_number
 _could_be_formula = re.compile(r"(?!-[0-9]+\Z)(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])").match
 # Control characters, a file name's bytes that are not UTF-8, and a space at either end.
 _UNWRITABLE = r"[\x00-\x1f\udc80-\udcff]|\A\s|\s\Z"
+# A reader takes a backslash for Windows' separator.
+_is_odd_path = re.compile(rf"\\|{_UNWRITABLE}").search
 _FILE_URI = "file://"
 
 
@@ -38,8 +40,7 @@ def unescape_name(label: str) -> str:
 
 
 def escape_path(path: str) -> str:
-    """A reader takes a backslash for Windows' separator."""
-    return Path(path).absolute().as_uri() if re.search(rf"\\|{_UNWRITABLE}", path) else path
+    return Path(path).absolute().as_uri() if _is_odd_path(path) else path
 
 
 def unescape_path(cell: str) -> str:

@@ -7,7 +7,6 @@ import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,7 +75,12 @@ class RecentCalls:
         self._calls: deque[PastCall] = deque(maxlen=256)
 
     def add(
-        self, result: Hashable, x: Tensor, labels: Tensor, key: Any, state: Tensor | None
+        self,
+        result: Hashable,
+        x: Tensor,
+        labels: Tensor,
+        key: Tensor | int | None,
+        state: Tensor | None,
     ) -> None:
         columns, state = x.detach()[:, :2].clone(), None if state is None else state.clone()
         self._calls.append(PastCall(result, labels.detach(), columns, key, state))

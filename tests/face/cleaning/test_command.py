@@ -149,6 +149,13 @@ def test_the_list_of_a_packed_set_names_its_records_and_people(clean, capfd):
     assert images.read(0) == Path(f"faces/{MARKUP}/0.png").read_bytes()
 
 
+def test_folders_that_look_like_numbers_stay_apart(clean):
+    for name, new in zip(NAMES, ["7", "007", "1.5", "-1", *map(str, range(20, 28))]):
+        Path("faces", name).rename(f"faces/{new}")
+    clean()
+    assert sorted(sizes().values()) == sorted(CLEAN.values())
+
+
 def test_embeddings_are_not_kept_for_files_that_changed_places(clean):
     files = [Path("faces/p5/same.bmp"), Path("faces/p6/same.bmp")]
     for person, file in zip((6, 5), files):
