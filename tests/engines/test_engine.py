@@ -7,7 +7,15 @@ import torch
 from mpsoftmax.engines.triton import engine
 from mpsoftmax.engines.triton.tile_sums import join_tiles
 from mpsoftmax.torch import ArcFace, ShardSGD
-from tests.reference import SETTINGS, assert_close, dense, error, make_problem
+from tests.reference import (
+    SETTINGS,
+    assert_close,
+    dense,
+    error,
+    loss_of_several,
+    make_problem,
+    with_labels,
+)
 from tests.torch.harness import DEVICE, ENGINES, backward, make_head, run
 
 ARCFACE = SETTINGS["arcface"]
@@ -93,13 +101,30 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("write", WRITES)
-def test_the_half_precision_copy_is_reused_but_never_stale(write, monkeypatch):
-    problem, copies = make_problem(9, 40, 16), []
+@pytest.fixture
+def copies(monkeypatch):
+    """Grows each time that the weight is narrowed in a pass of its own."""
+    made = []
     monkeypatch.setattr("mpsoftmax.torch.step.graphs.LAUNCH_BOUND", 0)
     monkeypatch.setattr(
-        engine.class_rows.operand, "pre_run_hooks", [lambda *a, **k: copies.append(1)]
+        engine.class_rows.operand, "pre_run_hooks", [lambda *a, **k: made.append(1)]
     )
+    return made
+
+
+def test_several_labels_reuse_the_half_precision_copy(copies):
+    problem = with_labels(make_problem(9, 40, 16), 3)
+    head = make_head(problem, engine="triton", compute_dtype="float16", **ARCFACE)
+    optimizer = ShardSGD(head, lr=0.01)
+    for _ in range(3):
+        backward(head, problem, loss_of_several)
+        optimizer.step()
+    assert len(copies) == 1
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_the_half_precision_copy_is_reused_but_never_stale(write, copies):
+    problem = make_problem(9, 40, 16)
     options = {"engine": "triton", "compute_dtype": "float16", **ARCFACE}
     head = make_head(problem, **options)
     optimizer = ShardSGD(head, lr=0.01)

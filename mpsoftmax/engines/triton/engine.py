@@ -80,8 +80,11 @@ class TritonEngine(BlockwiseEngine):
         wave = next((rows for rows in waves if rows <= size), 16)
         return max(wave, size // wave * wave)
 
-    def batch(self, forward: ForwardPass, embeddings: Tensor, labels: Tensor) -> ShardBatch:
+    def prepare(self, forward: ForwardPass, embeddings: Tensor, labels: Tensor, key: Any) -> None:
         self.copy.check(forward.weight)
+        super().prepare(forward, embeddings, labels, key)
+
+    def batch(self, forward: ForwardPass, embeddings: Tensor, labels: Tensor) -> ShardBatch:
         options, empty, (count, width) = forward.options, self.ops.empty, embeddings.shape
         forward.raw_rows = _has_raw_rows(options, forward.dtype) and _weight_is_operand(forward)
         batch = ShardBatch(
