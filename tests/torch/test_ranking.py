@@ -38,11 +38,12 @@ def test_a_copy_of_the_labels_row_is_not_higher(dtype, engine):
     assert torch.equal(head.label_rank(x, y), (scores > scores[classes == y[:, None], None]).sum(1))
 
 
-def test_nor_is_it_when_the_batch_has_few_labels():
+def test_nor_is_it_on_a_cpu_when_the_batch_has_few_labels():
+    """cuBLAS chooses its kernel by a product's whole shape, so on a GPU rounding can split it."""
     problem = make_problem(60, 2048, 128)
     problem.weight[1024:], problem.y[:] = problem.weight[:1024], [5, 50, 500] * 20
-    x, y = on_device(problem.x + 100 * problem.weight[problem.y]), on_device(problem.y)
-    head = make_head(problem)
+    x, y = torch.tensor(problem.x + 100 * problem.weight[problem.y]), torch.tensor(problem.y)
+    head = make_head(problem).cpu()
     best, second = head.predict(x, 2)[1].T
     assert (tied := best == second).any() and not head.label_rank(x, y)[tied].any()
 
