@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -40,6 +41,14 @@ class OperandCopy:
         if self._of is not None and not (self.is_of(weight) and self._of[1](weight)):
             self._of = None
         return self._of is not None
+
+    @contextmanager
+    def only_reading(self, weight: Tensor) -> Iterator[None]:
+        """Keeps the copy in use, though the kernels within look as if they wrote to the weight."""
+        current = self.check(weight)
+        yield
+        if current:
+            self.mark(weight)
 
     def is_of(self, weight: Tensor) -> bool:
         """As of the last `check`."""

@@ -16,7 +16,7 @@ from tests.reference import (
     make_problem,
     with_labels,
 )
-from tests.torch.harness import DEVICE, ENGINES, backward, make_head, run
+from tests.torch.harness import DEVICE, ENGINES, backward, make_head, on_device, run
 
 ARCFACE = SETTINGS["arcface"]
 BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
@@ -125,21 +125,28 @@ def test_several_labels_reuse_the_half_precision_copy(copies):
 @pytest.mark.parametrize("write", WRITES)
 def test_the_half_precision_copy_is_reused_but_never_stale(write, copies):
     problem = make_problem(9, 40, 16)
+    x, y = on_device(problem.x), on_device(problem.y)
     options = {"engine": "triton", "compute_dtype": "float16", **ARCFACE}
     head = make_head(problem, **options)
     optimizer = ShardSGD(head, lr=0.01)
     for _ in range(3):
         backward(head, problem)
         optimizer.step()
-    losses = backward(head, problem)[0]
+    head.predict(x)
     assert len(copies) == 1
+    head.label_rank(x, y)  # It narrows the labels' rows by themselves.
+    losses = backward(head, problem)[0]
+    assert len(copies) == 2
     fresh = make_head(problem._replace(weight=head.get_weight()), **options)
     assert_close(losses, backward(fresh, problem)[0], 1e-6)
 
     optimizer.step()
     WRITES[write](head, torch.randn_like(head.weight))
+    scores = head.predict(x)[1]
+    losses = backward(head, problem)[0]
     fresh.set_weight(head.get_weight())
-    assert torch.equal(backward(head, problem)[0], backward(fresh, problem)[0])
+    assert torch.equal(scores, fresh.predict(x)[1])
+    assert torch.equal(losses, backward(fresh, problem)[0])
 
 
 @pytest.mark.gpu

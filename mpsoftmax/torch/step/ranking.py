@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from mpsoftmax.core import checks, label_rank, predict
 from mpsoftmax.core.exclusions import Exclusions
 from mpsoftmax.core.options import Options, dtype_name
+from mpsoftmax.core.shard import Shard
+from mpsoftmax.engines.operand_copy import operand_copy_of
 from mpsoftmax.torch.state import HeadState
 from mpsoftmax.torch.step import inputs
 from mpsoftmax.torch.step.caller import Caller
@@ -36,7 +39,7 @@ def best_classes(
     if not any(sizes):
         return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape)
     dtype = inputs.product_dtype(embeddings, options)
-    with head.ranks.failures, torch.autocast(x.device.type, enabled=False):
+    with _scanning(head, shard):
         excluded = None if exclude is None else Exclusions.joined(head.ranks.allgather(mine()))
         exchange = head.ranks.exchange(shard.ops, sizes)
         classes, scores = predict.predict([shard], exchange, options, x, k, dtype, excluded)
@@ -61,11 +64,19 @@ def label_ranks(
     if not any(sizes):
         return x.new_empty(shape, dtype=torch.int64)
     dtype = inputs.product_dtype(embeddings, options)
-    with head.ranks.failures, torch.autocast(x.device.type, enabled=False):
+    with _scanning(head, shard):
         everyone, exclusions = zip(*head.ranks.allgather(mine()))
         exchange = head.ranks.exchange(shard.ops, sizes)
         batch = (x, np.concatenate(everyone), dtype, Exclusions.joined(exclusions))
         return label_rank.label_rank([shard], exchange, options, *batch).reshape(shape)
+
+
+@contextmanager
+def _scanning(head: HeadState, shard: Shard) -> Iterator[None]:
+    """The next step can still replay its graphs, and so needs no second set of exponentials."""
+    no_autocast = torch.autocast(shard.weight.device.type, enabled=False)
+    with head.ranks.failures, no_autocast, operand_copy_of(shard).only_reading(shard.weight):
+        yield
 
 
 def _agreed_sizes(
