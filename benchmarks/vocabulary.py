@@ -1,6 +1,6 @@
 """A language model's output layer on one GPU, both passes in bfloat16, beside its peers.
 
-    pip install liger-kernel cut-cross-entropy trl
+    pip install "liger-kernel[cutedsl]" cut-cross-entropy trl
     python -m benchmarks.vocabulary --output benchmarks/results/vocabulary.json
 
 All get bfloat16 weights and return bfloat16 gradients, except that the heads' are float32.
@@ -141,10 +141,15 @@ if hasattr(functional, "linear_cross_entropy"):
 WITH_BONUS = {
     "mpsoftmax": partial(with_bonus, linear_log_probs),
     "torch.compile": partial(with_bonus, torch.compile(eager_log_probs, dynamic=False)),
-    "Liger": partial(with_bonus, liger_log_probs),
+    "Liger, CuTe": partial(with_bonus, liger_log_probs),
     "TRL": partial(with_bonus, trl_log_probs),
 }
-PACKAGES = {"Liger": "liger_kernel", "cut-cross-entropy": "cut_cross_entropy", "TRL": "trl"}
+PACKAGES = {
+    "Liger": "liger_kernel",
+    "Liger, CuTe": "cutlass",
+    "cut-cross-entropy": "cut_cross_entropy",
+    "TRL": "trl",
+}
 
 
 @cache
