@@ -112,12 +112,22 @@ def copies(monkeypatch):
     return made
 
 
-def test_several_labels_reuse_the_half_precision_copy(copies):
-    problem = with_labels(make_problem(9, 40, 16), 3)
+@pytest.mark.parametrize("use", ["several labels", "accumulation", "validation"])
+def test_reading_the_weight_keeps_the_half_precision_copy(use, copies):
+    problem = make_problem(9, 40, 16)
     head = make_head(problem, engine="triton", compute_dtype="float16", **ARCFACE)
     optimizer = ShardSGD(head, lr=0.01)
-    for _ in range(3):
-        backward(head, problem, loss_of_several)
+    backward(head, problem)
+    optimizer.step()
+    for _ in range(2):
+        if use == "several labels":
+            backward(head, with_labels(problem, 3), loss_of_several)
+        elif use == "accumulation":
+            backward(head, problem)
+        else:
+            with torch.inference_mode():
+                head(on_device(problem.x), on_device(problem.y))
+        backward(head, problem)
         optimizer.step()
     assert len(copies) == 1
 

@@ -88,7 +88,8 @@ class Call:
         seen = (id(self.shard.weight.untyped_storage()), compat.version(self.shard.weight))
         wants_graphs = self.kind.launch_bound and not self.in_users_graph
         if deferral is None or deferral.replayed_at == seen or not wants_graphs:
-            result = self._forward(*arguments)
+            with operand_copy_of(self.shard).only_reading(self.shard.weight):
+                result = self._forward(*arguments)
         else:
             replay = deferral.forward_replay
             result = replay(self._signature(seen[0]), self._forward, arguments, x.device)
