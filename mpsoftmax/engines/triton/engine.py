@@ -74,7 +74,8 @@ class TritonEngine(BlockwiseEngine):
         # The products read such a weight where it lies, so it needs no room for an operand.
         in_place = _has_raw_rows(options, dtype) and options.sample_rate == 1
         operand_item = 0 if in_place else item
-        size = room // (_aligned(batch) * item + width * (operand_item + gradient_item))
+        # Longer blocks would save a small batch little, and take more room in `predict`.
+        size = room // (_aligned(max(batch, 1024)) * item + width * (operand_item + gradient_item))
         # Whole waves of tiles keep every processor busy to the end of a block.
         waves = (256 * self._card.processors, 64 * self._card.processors)
         wave = next((rows for rows in waves if rows <= size), 16)
