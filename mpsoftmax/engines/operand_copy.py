@@ -36,6 +36,10 @@ class OperandCopy:
         if self.lease is not None and self.watch_writes is not None:
             self._of = (weight.untyped_storage(), self.watch_writes(weight))
 
+    def forget(self) -> None:
+        """Before a write that `watch_writes` would miss."""
+        self._of = None
+
     def check(self, weight: Tensor) -> bool:
         """Whether it is still the copy of `weight`. Call this before any kernel reads that."""
         if self._of is not None and not (self.is_of(weight) and self._of[1](weight)):

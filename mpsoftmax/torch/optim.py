@@ -37,8 +37,15 @@ _BLOCK_ELEMENTS = 2**24
 _MISSING_OPTIONS = ("maximize", "dampening", "amsgrad")
 
 _shard_optimizers: weakref.WeakSet[_ShardOptimizer] = weakref.WeakSet()
-# For any other optimizer: its number of groups, and those of ours that share a parameter with it.
-_sharing: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDictionary()
+_sharing: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Shared] = weakref.WeakKeyDictionary()
+
+
+class _Shared(NamedTuple):
+    """What holds a parameter of another optimizer, as long as that has so many groups."""
+
+    groups: int
+    optimizers: weakref.WeakSet[_ShardOptimizer]
+    heads: weakref.WeakSet[HeadState]
 
 
 class _Step(NamedTuple):
@@ -273,11 +280,17 @@ class _ShardOptimizer(torch.optim.Optimizer):
 @cache
 def _watch_other_optimizers() -> None:
     def before_step(other: torch.optim.Optimizer) -> None:
-        if other not in _sharing or _sharing[other][0] != len(other.param_groups):
+        groups, shared = other.param_groups, _sharing.get(other)
+        if shared is None or shared.groups != len(groups):
             sharing = (ours for ours in _shard_optimizers if ours._shares_parameters_with(other))
-            _sharing[other] = (len(other.param_groups), weakref.WeakSet(sharing))
-        for ours in _sharing[other][1]:
+            holders = (weakref.WeakSet(sharing), weakref.WeakSet(heads_of(other)))
+            shared = _sharing[other] = _Shared(len(groups), *holders)
+        for ours in shared.optimizers:
             ours._refuse_a_second_step(other)
+        for head in shared.heads:
+            # On a GPU, the writes of PyTorch's fused optimizers escape `compat.watch_writes`.
+            if any(group.get("fused") for group in groups):
+                head.forget_operand_copy()
 
     placement.hook_other_optimizers(register_optimizer_step_pre_hook, before_step)
 

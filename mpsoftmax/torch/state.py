@@ -192,6 +192,10 @@ class HeadState:
             shard.budget.copies_to_come = deferral.state_copies
         return _bind(shard, parameters)
 
+    def forget_operand_copy(self) -> None:
+        if self._shard is not None:
+            operand_copy_of(self._shard).forget()
+
     def move_to(self, ranks: Ranks, arrays: list[Tensor]) -> None:
         """Hold other classes from now on, in the same parameters and for the same optimizers."""
         self.ranks, self._shard = ranks, None
