@@ -269,6 +269,7 @@ def test_a_capture_that_would_go_wrong_is_refused(fixed, message):
         head(x * 2, y).backward()
         optimizer.step()
 
+    torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         step()
         with (

@@ -196,6 +196,7 @@ def test_many_tiles_and_chunks_in_a_cuda_graph(monkeypatch):
     monkeypatch.setitem(chunks.CHUNK_BYTES, "triton", 2**25)
     case = make_case(1500, 50_257, 768, torch.bfloat16, **OPTIONS["bias-and-weights"])
     case = case._replace(labels=case.labels.abs())
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         check(case, many_drawn, tolerance=0.05)
         first = seeded(drawn, case)

@@ -205,6 +205,7 @@ def test_without_the_host_every_row_is_computed_and_a_bad_label_gives_nan(engine
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_new_labels():
     case, graph = make_case(300, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         check(case, tolerance=6e-3)
     torch.cuda.synchronize()

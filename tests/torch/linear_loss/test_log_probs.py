@@ -175,6 +175,7 @@ def test_many_tiles_and_chunks_repeat_bit_for_bit_in_a_cuda_graph(options, monke
         found = linear_log_probs(x, matrix, case.labels, linear_bias=case.bias, **case.options)
         return *found, *torch.autograd.grad(sum(a.sum() for a in found[:3]), (x, matrix))
 
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         check_log_probs(case, tolerance=6e-3)
         first = [a.detach() for a in step()]
