@@ -34,12 +34,12 @@ def record_draws(assign):
 def crowded_problem(classes, batch=8, width=16, seed=0):
     """Each row has a few hard negatives of unequal weight, which lie side by side with its label.
 
-    They are 1, 16 and 32 classes apart, so that they share a tile, and groups of any engine.
+    They are 1, 16, 32 and 33 from it, so that they share a tile, and groups of any engine.
     """
     rng = np.random.default_rng(seed)
     weight, x = rng.normal(size=(classes, width)), rng.normal(size=(batch, width))
     y = np.arange(batch) * 2 + 128 * rng.integers(classes // 128, size=batch)
-    for gap, noise in {0: 0.6, 1: 0.5, 16: 0.4, 32: 0.5}.items():
+    for gap, noise in {0: 0.6, 1: 0.5, 16: 0.4, 32: 0.5, 33: 0.5}.items():
         weight[y + gap] = x + noise * rng.normal(size=x.shape)
     upstream = rng.normal(size=batch)
     return Problem(x.astype("f4"), y, weight.astype("f4"), None, upstream.astype("f4"))

@@ -16,6 +16,8 @@ from mpsoftmax.engines.blockwise import BlockwiseEngine
 
 # Larger groups of classes would hardly be faster.
 _LARGEST_GROUP = 256
+# All rows share a class's noise, so in few groups they would draw much the same classes.
+_GROUPS_FOR_A_DRAW = 32
 
 
 class NativeEngine(BlockwiseEngine):
@@ -121,7 +123,9 @@ class NativeEngine(BlockwiseEngine):
         first = block.start // options.sub_centers
         # To multiply by the exponential of Gumbel noise is to add that noise to the logits.
         luck = -1 / ops.log(uniform(ops, forward.draw_key, forward.classes.start + first, count))
-        size = max(1, min(_LARGEST_GROUP, count // (4 * (options.gradient_samples or 1))))
+        draws = options.gradient_samples or 1
+        fine = max(4, len(forward.classes) // (_GROUPS_FOR_A_DRAW * draws))
+        size = max(1, min(_LARGEST_GROUP, count // (4 * draws), fine))
         sums, classes = [], []
         # Whole groups, and then one of the classes that are left.
         for part in blocks_of(range(count), count // size * size):

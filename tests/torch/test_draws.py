@@ -88,6 +88,14 @@ def test_that_test_fails_a_sampler_that_takes_each_groups_likeliest_class(draws,
     assert bias_of_draws(draws, problem, **SOFT) > 2 * UNBIASED_BELOW
 
 
+def test_the_rows_of_a_batch_draw_many_different_classes(draws):
+    """Under a flat softmax all rows get the same candidates, so there must be enough of those."""
+    head = ShardedSoftmaxHead(10_000, 8, gradient_samples=64, engine="native", seed=0)
+    head(torch.zeros(64, 8), torch.arange(64))
+    ((_, picks),) = draws[0]
+    assert len(np.unique(picks)) > 1500
+
+
 def test_the_mean_gradient_is_the_dense_one_though_candidates_are_thinned(monkeypatch):
     monkeypatch.setattr(core_draws, "KEPT_CANDIDATES", 0)
     monkeypatch.setattr(native.NativeEngine, "block_size", lambda *_: 100)
