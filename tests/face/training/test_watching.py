@@ -39,12 +39,14 @@ def test_the_heads_memory_is_near_what_the_benchmarks_measured():
         ("torch", 2**20, {"optimizer": "adamw"}, 6 + 3.38),
         ("torch", 2**18, {"batch_size": 4096}, 1 + 2.59),
         ("torch", 2**20, {"sample_rate": 0.1}, 4 + 0.6),
+        ("torch", 2**20, {"gradient_samples": 16}, 4 + 1.4),
         ("torch", 16_000_000, {}, 70.1),
         ("torch", 2**20, {"weight_dtype": "bfloat16"}, 4.5),
         ("torch", 36_000_000, {"weight_dtype": "bfloat16"}, 74.6),
         ("gluon", 2**20, {}, 4 + 2.3),
-        ("gluon", 2**20, {"precision": "float32"}, 4 + 4.3),
-        ("gluon", 2**20, {"precision": "float32", "engine": "native"}, 4 + 6.5),
+        ("gluon", 2**20, {"precision": "float32"}, 4 + 4.4),
+        ("gluon", 2**20, {"precision": "float32", "engine": "native"}, 4 + 6.6),
+        ("gluon", 2**20, {"gradient_samples": 16}, 4 + 0.9),
         ("gluon", 2**20, {"sample_rate": 0.1}, 4 + 0.4),
     ]:
         config = FaceConfig(**{"steps": 1, "batch_size": 1024, "precision": "mixed", **keys})
