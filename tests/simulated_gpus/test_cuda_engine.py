@@ -1,5 +1,6 @@
 """The CUDA engine's host code, with its kernels compiled by the real NVRTC."""
 
+import gc
 import locale
 import subprocess
 import sys
@@ -106,6 +107,7 @@ def test_the_gradient_takes_memory_only_once_it_is_read():
 
     def free_bytes_after_a_step():
         step(head, trainer, *batch)
+        gc.collect()  # Or an earlier test's arrays may be freed between the two readings.
         mx.nd.waitall()
         return mx.context.gpu_memory_info(0)[0]
 
