@@ -170,6 +170,7 @@ def run_rank(rank, size, step, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_8_to_3_to_1_to_16_ranks_follow_one_that_never_stopped(tmp_path):
     for step, size in enumerate([8, 3, 1, 16]):
         ranks = [start_process(run_rank, rank, size, step, tmp_path) for rank in range(size)]

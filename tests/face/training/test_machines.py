@@ -72,6 +72,7 @@ def test_a_rank_that_falls_silent_ends_the_others(tiny):
     assert status == 1 and "rank 1 no longer answers" in line
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_follow_gluon(tiny, train):
     flags = f"{STEADY} --batch-size 13 --accumulate 2"
     train(f"{flags} --framework gluon --gpus 2 --output one")
