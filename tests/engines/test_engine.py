@@ -152,13 +152,14 @@ def test_the_half_precision_copy_is_reused_but_never_stale(write, copies, monkey
     fresh = make_head(problem._replace(weight=head.get_weight()), **options)
     assert_close(losses, backward(fresh, problem)[0], 1e-6)
 
-    optimizer.step()
-    WRITES[write](head, torch.randn_like(head.weight))
-    scores = head.predict(x)[1]
-    losses = backward(head, problem)[0]
-    fresh.set_weight(head.get_weight())
-    assert torch.equal(scores, fresh.predict(x)[1])
-    assert torch.equal(losses, backward(fresh, problem)[0])
+    # Each has a write of its own, since the first to notice one drops the copy for both.
+    for read in (lambda h: backward(h, problem)[0], lambda h: h.predict(x)[1]):
+        optimizer.step()
+        WRITES[write](head, torch.randn_like(head.weight))
+        found = read(head)
+        fresh.set_weight(head.get_weight())
+        assert torch.equal(found, read(fresh))
+    assert torch.equal(backward(head, problem)[0], backward(fresh, problem)[0])
 
 
 @pytest.mark.gpu
